@@ -1,0 +1,202 @@
+"""Samples to and from the OpenAI chat shape."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from .dialects import json_schema
+from .errors import CiprError, suggest
+from .jsontext import Json, expect, spaced
+from .linking import anchor
+from .records import Call, Message, Sample, Tool
+
+MAX_TOOLS = 5000
+
+_ROLES: dict[str, Any] = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
+
+def read_sample(record: Json) -> Sample:
+    """A sample from `{messages, tools}`. Whatever has no place in it is kept in `meta`."""
+    reader = _Reader()
+    meta = dict(record)
+    messages = reader.messages(meta.pop("messages", None))
+    tools = reader.tools(meta.pop("tools", None), "tools") + reader.tools(
+        meta.pop("functions", None), "functions"
+    )
+    if len(tools) > MAX_TOOLS:
+        raise CiprError(f"more tools than the limit of {MAX_TOOLS:,}")
+    return anchor(Sample(messages, tools, meta=meta | reader.leftovers, notes=frozenset(reader.notes)))
+
+
+def read_messages(messages: object) -> tuple[Message, ...]:
+    return _Reader().messages(messages)
+
+
+def write_messages(messages: Iterable[Message]) -> list[Json]:
+    return [_write_message(message) for message in messages]
+
+
+def write_tools(tools: Iterable[Tool]) -> list[Json]:
+    return [
+        {
+            "type": "function",
+            "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
+        }
+        for t in tools
+    ]
+
+
+def _write_message(message: Message) -> Json:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "name": message.name,
+        "tool_call_id": message.call_id,
+    }
+    written = {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    return written if message.weight else written | {"weight": 0}
+
+
+def _optional_text(value: object, place: str) -> str | None:
+    if type(value) is int:
+        return str(value)
+    return None if value is None else expect(value, str, place)
+
+
+class _Reader:
+    """Reads one record. Fields are popped from copies, so what remains is what we did not understand."""
+
+    def __init__(self) -> None:
+        self.notes: set[str] = set()
+        self.leftovers: Json = {}
+        self._calls = 0
+        self._unanswered: list[Call] = []
+
+    def _keep(self, fields: Json, place: str) -> None:
+        if fields := {key: value for key, value in fields.items() if value not in (None, [], {})}:
+            self.leftovers.setdefault("unread", {})[place] = fields
+            self.notes.add("unknown fields or provider tools moved to meta")
+
+    def tools(self, listed: object, key: str) -> tuple[Tool, ...]:
+        if listed is None or listed == "":
+            return ()
+        tools = (self._tool(tool, f"{key}[{n}]") for n, tool in enumerate(expect(listed, list, key)))
+        return tuple(tool for tool in tools if tool)
+
+    def _tool(self, raw: object, place: str) -> Tool | None:
+        fields = dict(expect(raw, dict, place))
+        if fields.get("type") not in ("function", None) and not fields.keys() & {
+            "parameters",
+            "input_schema",
+        }:
+            self._keep(fields, place)  # run by the provider, such as web search
+            return None
+        fields.pop("type", None)
+        if "function" in fields:
+            inner = expect(fields.pop("function"), dict, f"{place}.function")
+            fields |= inner
+        name = _name(fields.pop("name", None), place)
+        description = _optional_text(fields.pop("description", None), f"{place}.description")
+        given = fields.pop("parameters", None) or fields.pop("input_schema", None) or {}
+        if isinstance(fields.get("required"), list) and isinstance(given, dict) and "properties" in given:
+            given = {"required": fields.pop("required")} | given  # beside `parameters` instead of inside
+        try:
+            parameters = json_schema(expect(given, dict, "it"), self.notes)
+        except CiprError as error:
+            raise CiprError(f"{place}.parameters: {error}") from None
+        self._keep(fields, place)
+        return Tool(name, description or "", parameters)
+
+    def messages(self, listed: object) -> tuple[Message, ...]:
+        return tuple(
+            self._message(m, f"messages[{n}]") for n, m in enumerate(expect(listed, list, "messages"))
+        )
+
+    def _message(self, raw: object, place: str) -> Message:
+        fields = dict(expect(raw, dict, place))
+        spelled = expect(fields.pop("role", None), str, f"{place}.role")
+        if spelled not in _ROLES:
+            raise CiprError(f"{place}.role: unknown role {spelled!r}. {suggest(spelled, _ROLES)}")
+        role = _ROLES[spelled]
+        message = Message(
+            role,
+            self._content(fields.pop("content", None), role, f"{place}.content"),
+            name=_optional_text(fields.pop("name", None), f"{place}.name"),
+        )
+        if role == "assistant":
+            message = self._assistant(message, fields, place)
+        elif role == "tool":
+            message = self._result(
+                message, _optional_text(fields.pop("tool_call_id", None), f"{place}.tool_call_id")
+            )
+        self._keep(fields, place)
+        return message
+
+    def _content(self, content: object, role: str, place: str) -> str:
+        if content is None or isinstance(content, str):
+            return content or ""
+        parts = content if isinstance(content, list) else [content]
+        texts = [p.get("text") for p in parts if isinstance(p, dict) and p.get("type") == "text"]
+        if len(texts) == len(parts) and (parts or role != "tool"):
+            return "\n".join(expect(text, str, f"the text in {place}") for text in texts)
+        if role == "tool":
+            self.notes.add("result written as JSON text")
+            return spaced(content)
+        raise CiprError(f"{place} holds something other than text")
+
+    def _assistant(self, message: Message, fields: Json, place: str) -> Message:
+        given = fields.pop("reasoning_content", None) or fields.pop("reasoning", None)
+        reasoning, content = _optional_text(given, f"{place}.reasoning_content") or "", message.content
+        if not reasoning and (thought := _THOUGHT.match(content)):
+            reasoning, content = thought[1].strip(), content[thought.end() :]
+        weight = fields.pop("weight", None)
+        if weight not in (None, 0, 1):
+            raise CiprError(f"{place}.weight should be 0 or 1")
+        listed = expect(fields.pop("tool_calls", None) or [], list, f"{place}.tool_calls")
+        calls = [self._call(call, f"{place}.tool_calls[{n}]") for n, call in enumerate(listed)]
+        if (legacy := fields.pop("function_call", None)) is not None:
+            calls.append(self._call(legacy, f"{place}.function_call"))
+        self._unanswered = list(calls)
+        return message.replace(
+            content=content, reasoning=reasoning, calls=tuple(calls), weight=int(weight != 0)
+        )
+
+    def _call(self, raw: object, place: str) -> Call:
+        fields = dict(expect(raw, dict, place))
+        fields.pop("type", None)
+        fields.pop("index", None)
+        if "function" in fields:
+            inner = expect(fields.pop("function"), dict, f"{place}.function")
+            fields |= inner
+        self._calls += 1
+        key = "parameters" if "parameters" in fields and "arguments" not in fields else "arguments"
+        given = fields.pop(key, None)
+        call = Call(
+            _name(fields.pop("name", None), place),
+            {} if given in (None, "") else expect(given, dict, f"{place}.{key}"),
+            # Nine letters and digits, as Mistral's templates demand.
+            _optional_text(fields.pop("id", None), f"{place}.id") or f"call{self._calls:05d}",
+        )
+        self._keep(fields, place)
+        return call
+
+    def _result(self, message: Message, call_id: str | None) -> Message:
+        """A result with no id answers the first open call of its name."""
+        for call in self._unanswered:
+            if call.id == call_id or (call_id is None and message.name in (None, call.name)):
+                self._unanswered.remove(call)
+                return message.replace(call_id=call.id)
+        self.notes.add("a result that answers no call")
+        return message.replace(call_id=call_id)
+
+
+def _name(value: object, place: str) -> str:
+    if not (name := expect(value, str, f"{place}.name")).strip():
+        raise CiprError(f"{place}.name is empty")
+    return name

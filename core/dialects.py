@@ -1,0 +1,147 @@
+"""Turning the parameter lists found in real data into JSON Schema."""
+
+import ast
+import functools
+import re
+
+from .errors import CiprError
+from .jsontext import Json, expect, wrong_kind
+from .records import ArgumentPath
+from .refs import inline_refs
+from .schema import rewrite, to_pointer
+
+_SPELLINGS = {
+    "string": ("str", "char", "text"),
+    "integer": ("int", "long", "short", "byte", "bigint"),
+    "number": ("float", "double", "decimal"),
+    "boolean": ("bool",),
+    "array": ("list", "tuple", "set", "sequence", "arraylist", "queue", "stack"),
+    "object": ("dict", "map", "mapping", "hashmap", "hashtable"),
+    "null": ("none",),
+}
+_TYPES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
+_SHAPES: dict[str, type] = {
+    "description": str,
+    "title": str,
+    "properties": dict,
+    "required": list,
+    "enum": list,
+    "anyOf": list,
+    "oneOf": list,
+    "allOf": list,
+}
+
+
+def json_schema(parameters: Json, notes: set[str]) -> Json:
+    """A tool's parameters as a self-contained JSON Schema. What had to change is added to `notes`."""
+    if _is_flat_map(parameters):
+        if parameters:
+            notes.add("parameters converted to JSON Schema")
+        parameters = {"type": "object", "properties": parameters}
+
+    def visit(node: Json, path: ArgumentPath | None) -> Json:
+        try:
+            return _standard(node)
+        except CiprError as error:
+            raise CiprError(f"{error} (in argument {to_pointer(path)})" if path else str(error)) from None
+
+    inlined = inline_refs(parameters)
+    if inlined is not parameters:
+        notes.add("$refs inlined")
+    schema: Json = rewrite(inlined, visit, before=_gather_required)
+    if schema != inlined:
+        notes.add("parameters converted to JSON Schema")
+    return schema
+
+
+def _is_flat_map(parameters: Json) -> bool:
+    """Whether this is `{argument: schema}`. Keys cannot tell: an argument may be called `properties`."""
+    if not all(isinstance(value, dict) for value in parameters.values()):
+        return False
+    properties = parameters.get("properties")
+    return properties is None or not all(isinstance(value, dict | bool) for value in properties.values())
+
+
+def _standard(node: Json) -> Json:
+    node = {key: value for key, value in node.items() if value is not None or key in ("default", "const")}
+    for keyword, value in node.items():
+        if keyword in _SHAPES and not isinstance(value, _SHAPES[keyword]):
+            raise wrong_kind(value, _SHAPES[keyword], f"`{keyword}`")
+    for name, child in node.get("properties", {}).items():
+        if not isinstance(child, dict | bool):
+            raise wrong_kind(child, dict, f"the schema of {name!r}")
+    if "required" in node:
+        names = (expect(name, str, "each name in `required`") for name in node["required"])
+        node["required"] = list(dict.fromkeys(names))
+    if isinstance(node.get("items"), str):
+        node["items"] = _parse_type(node["items"])
+    return _with_standard_type(node) if "type" in node else node
+
+
+def _gather_required(node: Json) -> Json:
+    """List the arguments that say `required: true` of themselves. The node's own flag was its parent's."""
+    if isinstance(node.get("required"), bool):
+        del node["required"]
+    properties, listed = node.get("properties"), node.get("required") or []
+    if isinstance(properties, dict) and isinstance(listed, list):
+        flagged = [
+            name
+            for name, child in properties.items()
+            if isinstance(child, dict) and child.get("required") is True
+        ]
+        if flagged:
+            node["required"] = listed + flagged
+    return node
+
+
+def _with_standard_type(node: Json) -> Json:
+    spelled = node["type"]
+    if isinstance(spelled, list):
+        parsed = _union([_parse_type(expect(kind, str, "each `type`")) for kind in spelled])
+    else:
+        parsed = _parse_type(expect(spelled, str, "`type`"))
+    if "type" in parsed:
+        node["type"] = parsed["type"]
+    else:
+        del node["type"]
+    return node | {keyword: value for keyword, value in parsed.items() if keyword not in node}
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_type(spelled: str) -> Json:
+    """A schema for a Python, Java or JavaScript type such as `List[int], optional`."""
+    text = re.sub(r",\s*(optional|default)\b.*", "", spelled.lower(), flags=re.DOTALL).strip()
+    if text in ("", "any"):
+        return {}
+    try:
+        return _type_schema(ast.parse(text.translate(str.maketrans("<>()", "[][]")), mode="eval").body)
+    except (SyntaxError, ValueError, KeyError, RecursionError, MemoryError):
+        return {"x-type": spelled}  # not a JSON type, but it still tells the model something
+
+
+def _type_schema(node: ast.expr) -> Json:
+    match node:
+        case ast.Name("any"):
+            return {}
+        case ast.Name(name):
+            return {"type": _TYPES[name]}
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _union([_type_schema(left), _type_schema(right)])
+        case ast.Subscript(ast.Name(name), inner):
+            members = [_type_schema(m) for m in (inner.elts if isinstance(inner, ast.Tuple) else [inner])]
+            if name in ("union", "optional"):
+                return _union(members + [{"type": "null"}] * (name == "optional"))
+            items = _union(members) if _TYPES[name] == "array" else {}
+            return {"type": _TYPES[name]} | ({"items": items} if items else {})
+    raise ValueError(node)
+
+
+def _union(members: list[Json]) -> Json:
+    members = [member for index, member in enumerate(members) if member not in members[:index]]
+    if not members or not all(members):
+        return {}
+    if len(members) == 1:
+        return members[0]
+    if all(isinstance(member.get("type"), str) and len(member) == 1 for member in members):
+        return {"type": [member["type"] for member in members]}
+    return {"anyOf": members}

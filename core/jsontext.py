@@ -1,0 +1,93 @@
+"""JSON in and out with exact values, and checks on the shape of what was read."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+from .errors import CiprError
+
+MAX_RECORD_BYTES = 32 * 2**20
+MAX_DEPTH = 64
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_KINDS = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    int: "a number",
+    float: "a number",
+    bool: "a boolean",
+    type(None): "missing or null",
+}
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise CiprError(TOO_DEEP) from None
+    except msgspec.DecodeError as error:
+        raise CiprError(f"invalid JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
+    except UnicodeError:
+        raise CiprError("not UTF-8 text: save the file as UTF-8") from None
+    check_depth(value)
+    return value
+
+
+def loads_at(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, after any white space, and where it ends."""
+    start = len(text) - len(text[start:].lstrip())
+    try:
+        _, end = json.JSONDecoder().raw_decode(text, start)
+    except RecursionError:
+        raise CiprError(TOO_DEEP) from None
+    except ValueError as error:
+        raise CiprError(f"invalid JSON: {error}") from None
+    return loads(text[start:end]), end  # our own decoder refuses NaN and lone surrogates
+
+
+def dumps(value: object) -> str:
+    """Compact JSON, for storage."""
+    return msgspec.json.encode(value).decode()
+
+
+def spaced(value: object) -> str:
+    """JSON as chat templates write it, for prompts."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def check_depth(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for node in level
+            if isinstance(node, dict | list)
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise CiprError(TOO_DEEP)
+
+
+def expect(value: object, kind: type[T], place: str) -> T:
+    """`value` as a `kind`. An object or list may also come as a string of JSON."""
+    if isinstance(value, str) and kind in (dict, list):
+        try:
+            value = loads(value)
+        except CiprError as error:
+            raise CiprError(f"{place} should be {_KINDS[kind]}, but is a string ({error})") from None
+    if not isinstance(value, kind):
+        raise wrong_kind(value, kind, place)
+    return value
+
+
+def wrong_kind(value: object, kind: type, place: str) -> CiprError:
+    return CiprError(
+        f"{place} should be {_KINDS[kind]}, but is {_KINDS.get(type(value), type(value).__name__)}"
+    )

@@ -1,0 +1,68 @@
+"""Tying each call to its tool, so that the tie outlasts any renaming."""
+
+import itertools
+
+from .conformance import violations
+from .errors import CiprError
+from .records import Call, Origin, Sample, Tool
+from .schema import declared
+
+
+def anchor(sample: Sample) -> Sample:
+    """Make every tool and argument part of the source interface, keeping the origins that are known."""
+    known = [tool.origin.position for tool in sample.tools if tool.origin.position is not None]
+    positions = itertools.count(max(known, default=-1) + 1)
+
+    def anchored(tool: Tool) -> Tool:
+        origin = tool.origin if tool.origin.role == "same" else Origin("same", next(positions), tool.name)
+        arguments = {path: origin.arguments.get(path, path) for path in declared(tool.parameters)}
+        return tool.replace(origin=origin.replace(arguments=arguments))
+
+    return link_calls(sample.replace(tools=tuple(map(anchored, sample.tools))))
+
+
+def link_calls(sample: Sample) -> Sample:
+    """Give each call a target by its name. A shared name means the first tool whose arguments fit."""
+    bearers: dict[str, list[Tool]] = {}
+    for tool in sorted(sample.targets().values(), key=lambda tool: tool.origin.position or 0):
+        bearers.setdefault(tool.name, []).append(tool)
+
+    def misfit(call: Call, tool: Tool) -> tuple[int, int]:
+        names = {path[0] for path in declared(tool.parameters)}
+        return len(call.arguments.keys() - names), len(violations(call.arguments, tool.parameters))
+
+    def linked(calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        return tuple(call if call.target is not None else link(call) for call in calls)
+
+    def link(call: Call) -> Call:
+        tools = bearers.get(call.name)
+        if not tools:
+            return call
+        tool = tools[0] if len(tools) == 1 else min(tools, key=lambda tool: misfit(call, tool))
+        return call.replace(target=tool.origin.position)
+
+    answers = sample.answers and sample.answers.replace(
+        alternatives=tuple(map(linked, sample.answers.alternatives)), types=linked(sample.answers.types)
+    )
+    messages = tuple(m.replace(calls=linked(m.calls)) if m.calls else m for m in sample.messages)
+    return sample.replace(messages=messages, answers=answers)
+
+
+def check_links(before: Sample, after: Sample) -> None:
+    """Refuse a changed sample whose alignment would be wrong."""
+    targets = after.targets()
+    if sum(tool.origin.role == "same" for tool in after.tools) != len(targets):
+        raise CiprError("a tool is offered twice: make copies with `tool.imitation(role)`")
+    if targets.keys() != before.targets().keys():
+        raise CiprError("a tool was removed or rebuilt: change tools with `tool.replace(...)`")
+    if [call.target for call in after.calls()] != [call.target for call in before.calls()]:
+        raise CiprError("the calls no longer go to the same tools")
+    if [m.is_reference for m in after.messages].count(True) != [
+        m.is_reference for m in before.messages
+    ].count(True):
+        raise CiprError("a reference turn was added or removed")
+    if any(call.target is not None and targets[call.target].name != call.name for call in after.calls()):
+        raise CiprError("a tool was renamed without its calls: use `cipr.core.rename`")
+    names = {tool.name for tool in targets.values()}
+    if any(tool.name in names for tool in after.tools if tool.origin.role in ("twin", "decoy")):
+        raise CiprError("a twin or decoy has the name of a right tool")

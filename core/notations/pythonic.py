@@ -1,0 +1,108 @@
+"""Calls as a Python list: `[f(a='x', b=True), g()]`.
+
+Names that Python would refuse are quoted, so this has a parser of its own. Nothing is evaluated.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import CiprError
+from ..jsontext import Json, check_depth, dumps, loads
+from ..records import Call, Tool
+from .base import Notation, after, skip_space
+
+_BARE = r"[\w.\-]+"
+_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_NAME = re.compile(rf"{_BARE}|{_STRING}")
+_OPENING = re.compile(rf"(?m)^[ \t]*(\[)\s*(?:{_BARE}|{_STRING})\(")
+_LEXEME = re.compile(rf"{_STRING}|[^'\"]", re.DOTALL)
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+class Pythonic(Notation):
+    name = "pythonic"
+    opener = "["
+    how_to_call = "Write your calls as one Python list: [name(key=value, ...), ...]"
+
+    def spell(self, name: str) -> str:
+        return name if re.fullmatch(_BARE, name) else repr(name)
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        def written(call: Call) -> str:
+            arguments = ", ".join(f"{self.spell(key)}={value!r}" for key, value in call.arguments.items())
+            return f"{self.spell(call.name)}({arguments})"
+
+        return f"[{', '.join(map(written, calls))}]"
+
+    def find_calls(self, text: str, start: int) -> int:
+        """Prose has brackets too: calls begin a line, with a name and a parenthesis."""
+        opening = _OPENING.search(text, start)
+        return opening.start(1) if opening else -1
+
+    def read_calls(self, text: str, start: int, tools: Sequence[Tool]) -> tuple[list[Call], int]:
+        calls, position = [], start + len(self.opener)
+        while not text.startswith("]", position):
+            name, position = _read_name(text, position)
+            arguments, position = read_keywords(text, after("(", text, position))
+            calls.append(Call(name, arguments))
+            position = _after_item(text, position, "]")
+        return calls, position + 1
+
+
+def read_keywords(text: str, position: int) -> tuple[Json, int]:
+    """`key=value, ...` up to and past the closing parenthesis."""
+    arguments, position = {}, skip_space(text, position)
+    while not text.startswith(")", position):
+        key, position = _read_name(text, position)
+        arguments[key], position = _read_value(text, after("=", text, position))
+        position = _after_item(text, position, ")")
+    return arguments, position + 1
+
+
+def _after_item(text: str, position: int, closer: str) -> int:
+    position = skip_space(text, position)
+    return position if text.startswith(closer, position) else skip_space(text, after(",", text, position))
+
+
+def _read_name(text: str, position: int) -> tuple[str, int]:
+    name = _NAME.match(text, skip_space(text, position))
+    if not name:
+        raise CiprError(f"malformed call: expected a name at {text[position : position + 20]!r}")
+    return _literal(name[0]) if name[0][0] in "'\"" else name[0], name.end()
+
+
+def _read_value(text: str, start: int) -> tuple[Any, int]:
+    depth, end = 0, start
+    while (lexeme := _LEXEME.match(text, end)) and (depth or lexeme[0] not in (",", ")")):
+        depth += (lexeme[0] in ("(", "[", "{")) - (lexeme[0] in (")", "]", "}"))
+        end = lexeme.end()
+    return _literal(text[start:end].strip()), end
+
+
+def _literal(source: str) -> Any:
+    try:
+        value = _json_value(ast.parse(source, mode="eval").body)
+        check_depth(value)
+        return loads(dumps(value))  # refuses what JSON cannot hold
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise CiprError(f"malformed call: {source[:40]!r} is not a literal") from None
+
+
+def _json_value(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Constant(str() | int() | None as value):
+            return value
+        case ast.Constant(float() as number) if math.isfinite(number):
+            return number
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float()) as operand):
+            return -_json_value(operand)
+        case ast.Name(name) if name in _JSON_CONSTANTS:
+            return _JSON_CONSTANTS[name]
+        case ast.List(items) | ast.Tuple(items):
+            return [_json_value(item) for item in items]
+        case ast.Dict(keys, values):
+            return {str(_json_value(key)): _json_value(v) for key, v in zip(keys, values, strict=True)}
+    raise ValueError(node)

@@ -1,0 +1,123 @@
+"""One sample under two interfaces, and the map between their actions."""
+
+from collections.abc import Iterable
+from typing import TypedDict
+
+from .chat import read_messages, write_messages, write_tools
+from .jsontext import Json, dumps, loads
+from .linking import link_calls
+from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Tool
+from .schema import declared, from_pointer, to_pointer
+
+
+class AlignedArgument(TypedDict):
+    original: str | None
+    canonical: str | None
+    perturbed: str | None
+
+
+class AlignedTool(TypedDict):
+    original: str | None
+    canonical: str | None
+    perturbed: str
+    canonical_index: int | None
+    role: Role
+    arguments: list[AlignedArgument]
+
+
+class Pair(Record, frozen=True):
+    canonical: Sample
+    perturbed: Sample
+
+    def alignment(self) -> list[AlignedTool]:
+        """An entry for each perturbed tool. The two sides are joined on where they came from."""
+        indices = {tool.origin.position: index for index, tool in enumerate(self.canonical.tools)}
+        entries: list[AlignedTool] = []
+        for tool in self.perturbed.tools:
+            index = indices.get(tool.origin.position)
+            model = None if index is None else self.canonical.tools[index]
+            entries.append(
+                {
+                    "original": tool.origin.name,
+                    "canonical": model.name if model else None,
+                    "perturbed": tool.name,
+                    "canonical_index": index,
+                    "role": tool.origin.role,
+                    "arguments": _align_arguments(model, tool),
+                }
+            )
+        return entries
+
+    def to_row(self) -> Json:
+        """The columns of a built dataset that describe the pair itself."""
+        sides = _write_side(self.canonical, "") | _write_side(self.perturbed, "perturbed_")
+        return sides | {"alignment": self.alignment(), "meta": dumps(self.canonical.meta)}
+
+    @classmethod
+    def from_row(cls, row: Json) -> "Pair":
+        """The pair in a row of a built dataset."""
+        entries: list[AlignedTool] = row["alignment"]
+        same = sorted((e for e in entries if e["role"] == "same"), key=lambda e: e["canonical_index"] or 0)
+        canonical = _read_side(row, "", [_origin(entry, canonical=True) for entry in same])
+        return cls(canonical, _read_side(row, "perturbed_", [_origin(e, canonical=False) for e in entries]))
+
+
+def _align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
+    def pointer(path: ArgumentPath | None) -> str | None:
+        return None if path is None else to_pointer(path)
+
+    def entry(*paths: ArgumentPath | None) -> AlignedArgument:
+        original, canonical, perturbed = map(pointer, paths)
+        return {"original": original, "canonical": canonical, "perturbed": perturbed}
+
+    unmatched = {source: path for path, source in model.origin.arguments.items()} if model else {}
+    entries = []
+    for path in declared(tool.parameters):
+        source = tool.origin.arguments.get(path)
+        entries.append(entry(source, unmatched.pop(source, None) if source else None, path))
+    return entries + [entry(source, path, None) for source, path in unmatched.items()]
+
+
+def _origin(entry: AlignedTool, *, canonical: bool) -> Origin:
+    paths = ((a["canonical"] if canonical else a["perturbed"], a["original"]) for a in entry["arguments"])
+    arguments = {from_pointer(path): from_pointer(source) for path, source in paths if path and source}
+    return Origin(entry["role"], entry["canonical_index"], entry["original"], arguments)
+
+
+def _write_side(sample: Sample, prefix: str) -> Json:
+    return {
+        f"{prefix}messages": dumps(write_messages(sample.messages)),
+        f"{prefix}tools": dumps(write_tools(sample.tools)),
+        f"{prefix}answers": sample.answers and dumps(_write_answers(sample.answers)),
+    }
+
+
+def _read_side(row: Json, prefix: str, origins: list[Origin]) -> Sample:
+    tools = zip(loads(row[f"{prefix}tools"]), origins, strict=True)
+    answers = row[f"{prefix}answers"]
+    return link_calls(
+        Sample(
+            read_messages(row[f"{prefix}messages"]),
+            tuple(Tool(**tool["function"], origin=origin) for tool, origin in tools),
+            _read_answers(loads(answers)) if answers else None,
+            loads(row["meta"]),
+        )
+    )
+
+
+def _write_answers(answers: Answers) -> Json:
+    def written(calls: Iterable[Call]) -> list[Json]:
+        return [{"name": call.name, "arguments": call.arguments} for call in calls]
+
+    return {
+        "expect": answers.expect,
+        "alternatives": [written(calls) for calls in answers.alternatives],
+        "language": answers.language,
+        "types": written(answers.types),
+    }
+
+
+def _read_answers(written: Json) -> Answers:
+    alternatives = tuple(tuple(Call(**call) for call in calls) for calls in written["alternatives"])
+    types = tuple(Call(**call) for call in written["types"])
+    return Answers(written["expect"], alternatives, written["language"], types)

@@ -1,0 +1,99 @@
+"""A sample: a conversation and its tools.
+
+Records are frozen, and samples share the dicts inside them: make changed copies with `replace`.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct
+
+from .jsontext import Json
+
+# The keys that lead to an argument. Array levels are skipped.
+ArgumentPath = tuple[str, ...]
+Role = Literal["same", "twin", "decoy", "duplicate", "distractor"]
+
+
+class Record(Struct, frozen=True):
+    def replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Origin(Record, frozen=True):
+    """The source tool that a tool is, or imitates. The default is a tool added from nowhere."""
+
+    role: Role = "distractor"
+    position: int | None = None
+    name: str | None = None
+    arguments: dict[ArgumentPath, ArgumentPath] = {}  # path now -> path in the source
+
+
+class Tool(Record, frozen=True):
+    name: str
+    description: str
+    parameters: Json
+    origin: Origin = Origin()
+
+    def imitation(self, role: Role) -> "Tool":
+        """A copy to offer beside this tool. No call of the conversation goes to it."""
+        return self.replace(origin=self.origin.replace(role=role))
+
+
+class Call(Record, frozen=True):
+    name: str
+    arguments: Json
+    id: str = ""
+    target: int | None = None  # the called tool's `origin.position`; None for an undeclared tool
+
+
+class Message(Record, frozen=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    name: str | None = None  # of a result's tool, or of the speaker
+    call_id: str | None = None
+    weight: int = 1
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this turn is to be trained on and graded."""
+        return self.role == "assistant" and self.weight > 0
+
+
+class Answers(Record, frozen=True):
+    """What a source accepts for the last turn, where that is more than the reference itself.
+
+    Both `alternatives` and `types` are written as calls, so that they are renamed as calls are. In an
+    alternative each argument holds the list of its accepted values, where "" means "may be left out".
+    In `types` each holds the source's own names for its type and then for its items' type.
+    """
+
+    expect: Literal["calls", "none", "any"]
+    alternatives: tuple[tuple[Call, ...], ...] = ()
+    language: str = "python"
+    types: tuple[Call, ...] = ()
+
+
+class Sample(Record, frozen=True):
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...]
+    answers: Answers | None = None
+    meta: Json = {}
+    notes: frozenset[str] = frozenset()  # what was irregular or was changed; builds count these
+
+    def noting(self, *notes: str) -> "Sample":
+        return self.replace(notes=self.notes.union(notes)) if notes else self
+
+    def calls(self) -> Iterator[Call]:
+        return (call for message in self.messages for call in message.calls)
+
+    def undeclared_names(self) -> set[str]:
+        """What the conversation calls without offering it."""
+        return {call.name for call in self.calls() if call.target is None}
+
+    def targets(self) -> dict[int | None, Tool]:
+        """The tools that calls may go to, by `Call.target`."""
+        return {tool.origin.position: tool for tool in self.tools if tool.origin.role == "same"}

@@ -1,0 +1,119 @@
+"""Inlining a schema's local `$ref`s, so that every argument has a path of its own."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from .errors import CiprError
+from .jsontext import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, Json, check_depth, dumps
+from .records import ArgumentPath
+from .schema import from_pointer, rewrite, walk
+
+_DEFINITIONS = ("$defs", "definitions")
+
+
+def inline_refs(root: Json) -> Json:
+    """`root` with its local references expanded. Recursive ones stay, and point into a new `$defs`."""
+    if not local_refs(root) and not any(keyword in root for keyword in _DEFINITIONS):
+        return root
+    inliner = _Inliner(root)
+    # A recursive type at the top is opened once, or the tool would have no arguments.
+    top = _body(root)
+    if _local_ref(top) not in (None, "#"):
+        top = _merged(inliner.target(top["$ref"]), top)
+    schema = inliner.expand(top)
+    definitions: Json = {}
+    while pending := [ref for ref, name in inliner.kept.items() if name not in definitions]:
+        definitions |= {inliner.kept[ref]: inliner.expand(inliner.target(ref)) for ref in pending}
+    schema = {**schema, "$defs": definitions} if definitions else schema
+    check_depth(schema)
+    return schema
+
+
+def local_refs(schema: Json) -> list[str]:
+    return [ref for node, _ in walk(schema) if (ref := _local_ref(node))]
+
+
+def _local_ref(node: Json) -> str | None:
+    ref = node.get("$ref")
+    return ref if isinstance(ref, str) and (ref == "#" or ref.startswith("#/")) else None
+
+
+def _body(schema: Json) -> Json:
+    return {keyword: value for keyword, value in schema.items() if keyword not in _DEFINITIONS}
+
+
+def _merged(target: Json, node: Json) -> Json:
+    """What a reference with keywords of its own beside it means."""
+    beside = {keyword: value for keyword, value in node.items() if keyword != "$ref"}
+    clashes = {keyword for keyword in beside.keys() & target.keys() if beside[keyword] != target[keyword]}
+    if clashes - {"description", "title", "default", "examples"}:
+        return {**beside, "allOf": [target, *beside.get("allOf", ())]}
+    return target | beside
+
+
+class _Inliner:
+    def __init__(self, root: Json) -> None:
+        self.root = root
+        self.kept: dict[str, str] = {}  # recursive reference -> its name in the new $defs
+        self._children: dict[str, list[str]] = {}
+        self._expanded: dict[str, tuple[Json, int]] = {}
+        self._bytes = 0
+        self._depth = 0
+
+    def target(self, ref: str) -> Json:
+        node: Any = self.root
+        try:
+            for key in from_pointer(unquote(ref[1:])):
+                node = node[int(key)] if isinstance(node, list) else node[key]
+        except (LookupError, TypeError, ValueError):
+            node = None
+        if isinstance(node, bool):
+            return {} if node else {"not": {}}
+        if not isinstance(node, dict):
+            raise CiprError(f"$ref {ref!r} points at no schema")
+        return _body(node)
+
+    def expand(self, schema: Json) -> Json:
+        expanded: Json = rewrite(schema, self._visit)
+        return expanded
+
+    def _visit(self, node: Json, _: ArgumentPath | None) -> Json:
+        node.pop("discriminator", None)  # a hint that points into the old definitions
+        ref = _local_ref(node)
+        if ref is None:
+            return node
+        if ref not in self._expanded and self._is_recursive(ref):
+            return node | {"$ref": f"#/$defs/{self._keep(ref)}"}
+        if ref not in self._expanded:
+            self._depth += 1
+            if self._depth > MAX_DEPTH:
+                raise CiprError(f"$refs are {TOO_DEEP}")
+            expanded = self.expand(self.target(ref))
+            self._expanded[ref] = expanded, len(dumps(expanded))
+            self._depth -= 1
+        expanded, size = self._expanded[ref]
+        self._bytes += size
+        if self._bytes > MAX_RECORD_BYTES:
+            raise CiprError(f"$refs expand past the limit of {MAX_RECORD_BYTES >> 20} MB")
+        return _merged(expanded, node)
+
+    def _keep(self, ref: str) -> str:
+        if ref not in self.kept:
+            name = "root" if ref == "#" else re.sub(r"\W", "_", ref.rpartition("/")[2])
+            while name in self.kept.values():
+                name += "_"
+            self.kept[ref] = name
+        return self.kept[ref]
+
+    def _is_recursive(self, ref: str) -> bool:
+        seen: set[str] = set()
+        frontier = [ref]
+        while frontier and ref not in seen:
+            current = frontier.pop()
+            if current not in self._children:
+                self._children[current] = local_refs(self.target(current))
+            new = set(self._children[current]) - seen
+            seen |= new
+            frontier += sorted(new)
+        return ref in seen

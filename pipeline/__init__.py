@@ -1,0 +1,12 @@
+"""From a manifest to a dataset of pairs."""
+
+from typing import TYPE_CHECKING
+
+from ..support.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .builder import build
+    from .store import Dataset
+
+__all__ = ["Dataset", "build"]
+__getattr__ = lazy_exports(__name__, {"build": "builder", "Dataset": "store"})

@@ -1,0 +1,11 @@
+"""The formats of tool-calling data that a build can read."""
+
+from .base import Format
+from .bfcl import Bfcl
+from .openai import OpenAI
+from .toolrl import ToolRL
+
+# In the order in which they are tried: the most particular first.
+FORMATS: dict[str, type[Format]] = {"bfcl": Bfcl, "toolrl": ToolRL, "openai": OpenAI}
+
+__all__ = ["FORMATS", "Format"]

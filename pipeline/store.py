@@ -1,0 +1,166 @@
+"""A built dataset on disk: Parquet shards, and `build.json`, which lists them."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Meta, Struct
+
+from ..core.errors import CiprError, suggest
+from ..core.jsontext import Json
+from ..support.files import read_versioned, sha256
+from ..transforms import Canonicalize
+
+FORMAT_VERSION = 1
+INDEX = "build.json"
+SHARD_PATH = re.compile(r"^data/[\w-]+/\w+-\d{5,}-[0-9a-f]{12}\.parquet$")
+_ROW_GROUP_BYTES = 8 * 2**20
+
+# JSON is stored as plain strings: no nested or JSON type comes back exact from every reader.
+_SIDES = [f"{side}{part}" for part in ("messages", "tools", "answers") for side in ("", "perturbed_")]
+_NAMES = [(side, pa.string()) for side in ("original", "canonical", "perturbed")]
+_ALIGNED_TOOL = pa.struct(
+    [
+        *_NAMES,
+        ("canonical_index", pa.int32()),
+        ("role", pa.string()),
+        ("arguments", pa.list_(pa.struct(_NAMES))),
+    ]
+)
+SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in ("id", "sample_id", "source", "source_id")),
+        ("variant", pa.int32()),
+        *((name, pa.string()) for name in _SIDES),
+        ("alignment", pa.list_(_ALIGNED_TOOL)),
+        ("skipped", pa.list_(pa.string())),
+        ("meta", pa.string()),
+    ]
+)
+
+
+class Shard(Struct, frozen=True):
+    path: Annotated[str, Meta(pattern=SHARD_PATH.pattern)]
+    perturbation: str
+    split: str
+    rows: int
+    sha256: str
+
+
+class InputFile(Struct, frozen=True):
+    path: str
+    source: str
+    format: str
+    records: int
+    sha256: str
+    companions: dict[str, str]  # the hashes of the files read with it
+
+
+class Config(Struct, frozen=True):
+    """What was built for one perturbation."""
+
+    group: str | None
+    canonicalize: Canonicalize | None
+    rows: dict[str, int]  # by split
+    skipped_steps: dict[str, int]
+
+
+class Counts(Struct, frozen=True):
+    records: int  # = samples + rejects
+    samples: int
+    rejects: int
+    repeats: int
+    reject_reasons: dict[str, int]
+    notes: dict[str, int]  # how many samples were imperfect, or changed, in each way
+
+
+class BuildInfo(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    cipr_version: str
+    manifest: Json
+    limit: int | None
+    counts: Counts
+    configs: dict[str, Config]
+    inputs: list[InputFile]
+    skipped_files: dict[str, str]
+    shards: list[Shard]
+
+
+class Dataset:
+    """A built dataset, read through `build.json` so that it is never half of a rebuild."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / INDEX).is_file():
+            raise CiprError(f"{folder} has no {INDEX}: give a folder that `cipr-data build` wrote")
+        self.info = read_versioned(self.folder / INDEX, BuildInfo, FORMAT_VERSION)
+
+    @property
+    def hash(self) -> str:
+        """Identifies the rows, wherever and whenever they were built."""
+        return hashlib.sha256(msgspec.json.encode(self.info.shards)).hexdigest()
+
+    def config(self, perturbation: str) -> Config:
+        if perturbation not in self.info.configs:
+            advice = suggest(perturbation, self.info.configs)
+            raise CiprError(f"{self.folder} has no perturbation {perturbation!r}. {advice}")
+        return self.info.configs[perturbation]
+
+    def table(self, perturbation: str, split: str) -> pa.Table:
+        return pa.Table.from_batches(self._batches(perturbation, split), SCHEMA)
+
+    def rows(self, perturbation: str, split: str) -> Iterator[Json]:
+        """Streams the rows. `Pair.from_row` decodes one."""
+        return (row for batch in self._batches(perturbation, split) for row in batch.to_pylist())
+
+    def _batches(self, perturbation: str, split: str) -> Iterator[pa.RecordBatch]:
+        if split not in (splits := self.config(perturbation).rows):
+            raise CiprError(f"{self.folder} has no split {split!r}. {suggest(split, splits)}")
+        for shard in self.info.shards:
+            if (shard.perturbation, shard.split) == (perturbation, split):
+                path = self.folder / shard.path
+                if not path.is_file() or sha256(path) != shard.sha256:
+                    raise CiprError(f"{path} is missing or has changed: build the dataset again")
+                with pq.ParquetFile(path) as file:
+                    yield from (batch.cast(SCHEMA) for batch in file.iter_batches(256))
+
+
+class ShardWriter(AbstractContextManager["ShardWriter"]):
+    """Streams rows into one shard. Its name holds its hash, so it never replaces a different one."""
+
+    def __init__(self, folder: Path, perturbation: str, split: str, index: int) -> None:
+        self._folder, self._perturbation, self._split = folder, perturbation, split
+        self._stem = f"data/{perturbation}/{split}-{index:05d}"
+        (folder / self._stem).parent.mkdir(parents=True, exist_ok=True)
+        self._file = pq.ParquetWriter(folder / self._stem, SCHEMA, compression="zstd", write_page_index=True)
+        self._pending: list[Json] = []
+        self._rows = self._bytes = 0
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, row: Json) -> None:
+        self._pending.append(row)
+        self._rows += 1
+        self._bytes += sum(len(row[column] or "") for column in (*_SIDES, "meta"))
+        if self._bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def finish(self) -> Shard:
+        self._flush()
+        self._file.close()
+        digest = sha256(self._folder / self._stem)
+        path = f"{self._stem}-{digest[:12]}.parquet"
+        (self._folder / self._stem).rename(self._folder / path)
+        return Shard(path, self._perturbation, self._split, self._rows, digest)
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._file.write_batch(pa.RecordBatch.from_pylist(self._pending, SCHEMA))
+        self._pending, self._bytes = [], 0

@@ -1,0 +1,39 @@
+"""Files that we store: hashing them, and reading the versioned ones."""
+
+import hashlib
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ..core.errors import CiprError
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def read_versioned(path: Path, kind: type[T], supported: int) -> T:
+    """Decode a JSON file of ours. Its version is checked first, since a newer one may have any shape."""
+    data = path.read_bytes()
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).format_version
+        if version > supported:
+            raise CiprError(
+                f"{path} has format version {version}, and this release reads up to {supported}: "
+                "upgrade cipr-toolkit"
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CiprError(f"{path} is damaged, or was not written by cipr: {error}") from None

@@ -1,0 +1,55 @@
+"""The step interface, and running a chain of steps."""
+
+import random
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from ..core.errors import CiprError, explain
+from ..core.linking import check_links
+from ..core.records import Sample, Tool
+from ..core.schema import NameClash
+
+
+class Context(Struct, frozen=True):
+    rng: random.Random  # the only source of chance that keeps builds reproducible
+    donors: Sequence[Tool] = ()  # tools from elsewhere in the data
+
+
+class Step(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A change to a sample. A subclass's annotated fields are its options in a manifest."""
+
+    @classmethod
+    def step_name(cls) -> str:
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        """A changed copy of `sample`, or None where this step cannot apply."""
+        raise CiprError(f"{type(self).__name__} must define apply(self, sample, context)")
+
+
+def perturb(
+    sample: Sample, steps: Iterable[Step], context: Context, *, aligned: bool = True
+) -> tuple[Sample, list[str]]:
+    """The sample after every step, and the names of the steps that could not apply.
+
+    Unless `aligned` is off, each step must keep the sample's tools, calls and reference turns.
+    """
+    skipped = []
+    for step in steps:
+        try:
+            changed = step.apply(sample, context)
+            if not isinstance(changed, Sample | None):
+                raise CiprError(f"returned {type(changed).__name__}, not a Sample or None")
+            if changed and aligned:
+                check_links(sample, changed)
+        except NameClash:
+            changed = None
+        except Exception as error:
+            raise CiprError(f"step {step.step_name()}: {explain(error)}") from error
+        if changed is None:
+            skipped.append(step.step_name())
+        else:
+            sample = changed
+    return sample, skipped
