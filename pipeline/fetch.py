@@ -79,6 +79,7 @@ def _download(requirement: str, folder: Path) -> Path:
     if done.returncode:
         cause = next((line for line in reversed(done.stderr.splitlines()) if line.strip()), "")
         raise CiprError(
-            f"pip could not download {requirement}: {cause}\nGet its wheel another way, and pass it with --from."
+            f"pip could not download {requirement}: {cause}\n"
+            "Get its wheel another way, and pass it with --from."
         )
     return next(folder.glob("*.whl"))

@@ -1,6 +1,7 @@
 """The manifest: what to read, how to perturb it, and where to put it."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -128,7 +129,7 @@ def parse_manifest(root: Setting, folder: Path) -> Manifest:
         perturbations=perturbations,
         variants=written.variants,
         max_rejects=written.max_rejects,
-        output=folder / Path(written.output).expanduser() if written.output else None,
+        output=Path(os.path.normpath(folder / Path(written.output).expanduser())) if written.output else None,
         resolved=msgspec.json.decode(msgspec.json.encode(resolved_manifest, enc_hook=str)),
     )
 

@@ -51,7 +51,7 @@ class Command(click.Command):
 
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
-    """Yields `advance(amount=1, status="")`. It draws a bar on a terminal, and prints a few lines elsewhere."""
+    """Yields `advance(amount=1, status="")`. It draws a bar on a terminal, and prints lines elsewhere."""
     if not sys.stderr.isatty():
         yield _plain_progress(title, total)
         return

@@ -22,6 +22,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     steps: int
     recipe: Json
 
+    @property
+    def notation_setting(self) -> str:
+        """The value of `--notation` that gives the same prompts."""
+        return "auto" if self.native else self.notation
+
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, self)
 

@@ -68,7 +68,7 @@ class Setting:
             place = place[key]
         if cause.startswith("Invalid enum value") and keys:
             return place.error(
-                f"unknown value {place.value!r}. {suggest(place.value, _choices(fields[keys[0]]))}"
+                f"unknown value {place.value!r}. {suggest(place.value, _choices(fields[str(keys[0])]))}"
             )
         for jargon, plain in _PLAIN_WORDS.items():
             cause = cause.replace(jargon, plain)

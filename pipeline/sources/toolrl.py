@@ -34,7 +34,7 @@ class ToolRL(Format):
         role, heading, listing = instruction.partition(TOOLS_HEADING)
         if not heading:
             raise CiprError(f"the instruction has no {TOOLS_HEADING}")
-        messages = [{"role": "system", "content": role.strip()}] if role.strip() else []
+        messages: list[Json] = [{"role": "system", "content": role.strip()}] if role.strip() else []
         for message in _messages(history.strip().removeprefix(HISTORY_HEADING), "input"):
             messages.append(message | {"weight": 0} if message["role"] == "assistant" else message)
         messages += _messages(output, "output")

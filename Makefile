@@ -1,0 +1,31 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PACKAGES := core transforms support pipeline trainer
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	"$(BIN)/cipr-data" build manifests/demo.yaml
+	"$(BIN)/cipr-data" show out/demo
+	"$(BIN)/cipr-train" manifests/demo-recipe.yaml
+
+test: $(INSTALLED)
+	"$(BIN)/pytest" --numprocesses 2 $(ARGS)
+
+# The type and import checkers must see the folders under their installed names.
+lint: $(INSTALLED)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	mkdir -p .lint/cipr
+	for package in $(PACKAGES); do ln -sfn ../../$$package .lint/cipr/$$package; done
+	cd .lint && "$(BIN)/mypy" --config-file ../pyproject.toml --strict -p cipr
+	cd .lint && "$(BIN)/lint-imports" --no-cache --no-logo ../pyproject.toml

@@ -1,0 +1,24 @@
+"""Training with Cross-Interface Policy Regularization."""
+
+from typing import TYPE_CHECKING
+
+from ..support.lazy import lazy_exports
+from .recipe import Recipe
+
+if TYPE_CHECKING:
+    from .actions import ActionDistribution
+    from .loop import train
+    from .losses import consistency_kl
+    from .policy import Policy, action_distribution
+
+__all__ = ["ActionDistribution", "Policy", "Recipe", "action_distribution", "consistency_kl", "train"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "ActionDistribution": "actions",
+        "Policy": "policy",
+        "action_distribution": "policy",
+        "consistency_kl": "losses",
+        "train": "loop",
+    },
+)

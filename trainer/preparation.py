@@ -1,0 +1,96 @@
+"""All that a run settles before it loads any weights, so that mistakes show at once."""
+
+from dataclasses import dataclass
+
+from transformers import AutoConfig, AutoTokenizer
+
+from ..core.errors import CiprError
+from ..pipeline.store import Dataset
+from ..support.console import counted, inform, warn
+from ..transforms import Canonicalize
+from .data import Pairs
+from .encoding import Encoder
+from .pretrained import load, model_info
+from .prompts import Prompter
+from .recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Preparation:
+    dataset: Dataset
+    canonicalize: Canonicalize | None
+    notation: str
+    encoder: Encoder
+    training: Pairs
+    validation: Pairs | None
+
+
+def prepare(recipe: Recipe) -> Preparation:
+    dataset = Dataset(recipe.data)
+    perturbations = _perturbations(dataset, recipe)
+    training = Pairs(dataset, perturbations, recipe.split)
+    validation = _validation_pairs(dataset, perturbations, recipe)
+    options = [dataset.config(name).canonicalize for name in perturbations]
+    if len(set(options)) > 1:
+        warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
+
+    config = load(AutoConfig, recipe.model).get_text_config()
+    max_length = recipe.max_length or getattr(config, "max_position_embeddings", None)
+    earlier = model_info(recipe.model)
+    notation = earlier.notation_setting if earlier and recipe.notation == "auto" else recipe.notation
+    thinking = _thinking(recipe, training, earlier.thinking if earlier else None)
+    encoder = Encoder(Prompter(load(AutoTokenizer, recipe.model), notation, thinking))
+    inform(f"Notation: {encoder.prompter}.")
+
+    training.keep_usable(encoder, max_length)
+    inform(f"Training on {training.survey}.")
+    if hidden := training.survey.turns_with_hidden_text:
+        warn(f"the chat template leaves out text of {counted(hidden, 'turn')}: a --notation would keep it")
+    if validation:
+        validation.keep_usable(encoder, max_length, recipe.validation_size)
+        inform(f"Validating on {validation.survey}.")
+    return Preparation(dataset, options[0], notation, encoder, training, validation or None)
+
+
+def check_enough_remains(training: Pairs, recipe: Recipe) -> None:
+    survey = training.survey
+    if not training:
+        raise CiprError(f"no trainable token is left in the split {recipe.split!r} ({survey})")
+    if (share := survey.dropped.total() / (survey.pairs - survey.graded_only)) > recipe.max_dropped:
+        raise CiprError(
+            f"{share:.1%} of the pairs would be dropped, and --max-dropped allows {recipe.max_dropped:.1%} "
+            f"({survey}). Raise that, or --max-length for long pairs, or set a --notation for refused ones."
+        )
+
+
+def _perturbations(dataset: Dataset, recipe: Recipe) -> list[str]:
+    configs = dataset.info.configs
+    names = list(dict.fromkeys(recipe.perturbation)) or [
+        name for name in configs if configs[name].group is None
+    ]
+    if not names:
+        raise CiprError(
+            f"every perturbation of {dataset.folder} is held out for evaluation ({', '.join(configs)}). "
+            "To train on one all the same, name it with --perturbation."
+        )
+    return names
+
+
+def _validation_pairs(dataset: Dataset, perturbations: list[str], recipe: Recipe) -> Pairs | None:
+    has_default = "validation" in dataset.config(perturbations[0]).rows and recipe.split != "validation"
+    split = recipe.validation_split or ("validation" if has_default else None)
+    return Pairs(dataset, perturbations, split) if split and recipe.validation_size else None
+
+
+def _thinking(recipe: Recipe, training: Pairs, earlier: bool | None) -> bool:
+    """`auto` follows the run that made the model, or else most of the data."""
+    turns = training.reasoning()
+    by_default = turns[True] > turns[False] if earlier is None else earlier
+    thinking = by_default if recipe.thinking == "auto" else recipe.thinking == "on"
+    if disagreeing := turns[not thinking]:
+        share = f"{disagreeing:,} of {counted(turns.total(), 'reference turn')}"
+        if thinking:
+            warn(f"thinking is on, but {share} have no reasoning: the model will learn to skip it")
+        else:
+            warn(f"thinking is off, so the reasoning in {share} is left out: --thinking on keeps it")
+    return thinking

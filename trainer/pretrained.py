@@ -1,0 +1,30 @@
+"""Loading from the Hub or a folder, with errors that a user can act on."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.hub import cached_file
+
+from ..core.errors import CiprError
+from ..support.model_info import FILE, ModelInfo
+
+
+def load(kind: Any, name: str | Path, **options: Any) -> Any:
+    """`kind.from_pretrained`. Code that comes with a model is never run."""
+    if str(name).startswith((".", "/")) and not Path(name).is_dir():
+        raise CiprError(f"cannot load the model {name}: there is no such folder")
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # every file format has errors of its own
+        raise CiprError(
+            f"cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}"
+        ) from error
+
+
+def model_info(name: str | Path) -> ModelInfo | None:
+    """How a model was prompted in training, if it is one that `cipr-train` saved."""
+    try:
+        path = cached_file(name, FILE)
+    except (OSError, ValueError):
+        return None
+    return ModelInfo.read(Path(path).parent) if path else None

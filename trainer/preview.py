@@ -1,0 +1,84 @@
+"""`--dry-run`: a pair as the model will see it, and the lengths of all of them."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.errors import CiprError
+from ..support.console import warn
+from .encoding import Encoder, Turn
+from .preparation import check_enough_remains, prepare
+from .recipe import Recipe
+from .vocabulary import shared_length
+
+_LEGEND = "⟦trained tokens⟧   ◆ decides whether to call   ◇ decides which tool"
+
+
+@dataclass(frozen=True)
+class Preview:
+    sides: dict[str, str]
+    pairs: int
+    dropped: dict[str, int]
+    tokens: dict[str, dict[str, int]]
+
+    def __str__(self) -> str:
+        sides = [f"──── {name} ────\n{text}\n" for name, text in self.sides.items()]
+        lengths = [
+            f"{name}: " + ", ".join(f"{key} {value:,}" for key, value in figures.items())
+            for name, figures in self.tokens.items()
+        ]
+        counts = f"Tokens in {self.pairs:,} pairs ({sum(self.dropped.values()):,} more dropped)"
+        return "\n".join([*sides, _LEGEND, "", counts, *lengths])
+
+
+def preview(recipe: Recipe) -> Preview:
+    prepared = prepare(recipe)
+    training, encoder = prepared.training, prepared.encoder
+    try:
+        check_enough_remains(training, recipe)
+    except CiprError as error:
+        if not training:
+            raise
+        warn(f"a real run would stop: {error}")
+    pair, survey = next(iter(training)), training.survey
+    sides = {"canonical": pair.canonical} | (
+        {} if recipe.method == "standard" else {"perturbed": pair.perturbed}
+    )
+    return Preview(
+        {name: _marked(encoder, encoder.encode(side, decisions=True)) for name, side in sides.items()},
+        len(training),
+        dict(survey.dropped),
+        {"longest turn": _spread(survey.lengths), "trained on both sides": _spread(survey.trained_tokens)},
+    )
+
+
+def _marked(encoder: Encoder, turns: Sequence[Turn]) -> str:
+    """Decoded from the very tokens that are trained on. Each turn shows only what is new in its prompt."""
+
+    def decode(tokens: Sequence[int]) -> str:
+        return str(encoder.prompter.tokenizer.decode(list(tokens)))
+
+    text, seen = "", ""
+    for turn in turns:
+        prompt, completion = decode(turn.prompt), decode(turn.completion)
+        # In a turn with no call, the tool is read on a branch that is not shown.
+        choices = turn.choices if turn.message.calls else turn.choices[:1]
+        marked = completion
+        for index, choice in reversed(list(enumerate(choices))):
+            place = shared_length(decode(choice.root), completion)
+            marked = marked[:place] + ("◇" if index else "◆") + marked[place:]
+        repeated = shared_length(seen, prompt)
+        text += ("\n[…]" if repeated < len(seen) else "") + f"{prompt[repeated:]}⟦{marked}⟧"
+        seen = prompt + completion
+    return text
+
+
+def _spread(values: list[int]) -> dict[str, int]:
+    ordered = sorted(values)
+    return {
+        "min": ordered[0],
+        "median": statistics.median_low(ordered),
+        "95%": ordered[int(0.95 * (len(ordered) - 1))],
+        "max": ordered[-1],
+        "total": sum(ordered),
+    }

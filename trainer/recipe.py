@@ -1,0 +1,87 @@
+"""The settings of a run. Each field is both a key of a YAML recipe and a flag."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ..core.errors import CiprError
+from ..support.settings import Setting
+
+Method = Literal["standard", "multi", "cipr"]
+
+_Count = Annotated[int, Meta(ge=1)]
+_Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+_NEEDED = ("data", "model")
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    data: Annotated[str, _help("A folder that cipr-data built.")]
+    model: Annotated[str, _help("A causal language model: a name on the Hub, or a folder.")]
+    out: Annotated[str | None, _help("Where to save the model and its metrics.")] = None
+    overwrite: Annotated[bool, _help("Replace a model that an earlier run saved there.")] = False
+
+    algorithm: Annotated[Literal["sft"], _help("How to learn.")] = "sft"
+    method: Annotated[Method, _help("The canonical side, both sides, or both and the KL.")] = "cipr"
+    rescoring_weight: Annotated[_Weight, _help("Weight of the KL between the two sides.")] = 0.1
+    divergence: Annotated[str, _help("kl, js or file.py:function.")] = "kl"
+
+    perturbation: Annotated[tuple[str, ...], _help("Repeatable. Default: all that are not held out.")] = ()
+    split: Annotated[str, _help("The split to train on.")] = "train"
+    notation: Annotated[
+        Literal["auto", "hermes", "qwen-xml", "toolrl", "pythonic"], _help("How tools and calls are written.")
+    ] = "auto"
+    thinking: Annotated[Literal["auto", "on", "off"], _help("Whether turns begin with reasoning.")] = "auto"
+    max_length: Annotated[_Count | None, _help("Drop pairs with a longer turn. Default: the context.")] = None
+    max_dropped: Annotated[float, Meta(ge=0, le=1), _help("Stop if a larger share is dropped.")] = 0.05
+
+    epochs: Annotated[_Count | None, _help("Default: 1, or as many as --max-steps takes.")] = None
+    max_steps: Annotated[_Count | None, _help("Stop after this many updates.")] = None
+    batch_size: Annotated[_Count, _help("Pairs in an update.")] = 8
+    learning_rate: Annotated[_Weight, _help("For AdamW.")] = 2e-5
+    weight_decay: Annotated[_Weight, _help("For AdamW.")] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0), _help("Clip gradients to this norm.")] = 1.0
+    precision: Annotated[Literal["auto", "bf16", "fp32"], _help("auto is bf16 on CUDA, else fp32.")] = "auto"
+    seed: Annotated[int, Meta(ge=0, lt=2**32), _help("For the order of the data.")] = 0
+
+    validation_split: Annotated[str | None, _help("Default: `validation`, if there is one.")] = None
+    validation_size: Annotated[int, Meta(ge=0), _help("Most pairs to validate on; 0 for none.")] = 64
+    validate_every: Annotated[_Count | None, _help("Steps between. Default: at the start and end.")] = None
+
+
+def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
+    """The recipe in a file, if there is one, with the flags laid over it."""
+    placeholders = dict.fromkeys(_NEEDED, "")
+    written: dict[str, Any] = {}
+    if path is not None:
+        setting = Setting.load(path)
+        written = dict(setting.read(dict))
+        if isinstance(written.get("perturbation"), str):
+            written["perturbation"] = [written["perturbation"]]
+        if isinstance(written.get("thinking"), bool):
+            written["thinking"] = "on" if written["thinking"] else "off"
+        setting.holding(placeholders | written).read(Recipe)
+        written |= _beside(path.parent, written)
+    recipe = Setting(placeholders | written | dict(flags), "the command line").read(Recipe)
+    for key in _NEEDED:
+        if not getattr(recipe, key):
+            raise CiprError(f"--{key} is missing: give it as a flag, or as `{key}` in a recipe")
+    return recipe
+
+
+def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:
+    """A recipe's paths start from its own folder."""
+    paths = {}
+    for key in ("data", "out", "model", "divergence"):
+        if value := written.get(key):
+            path = folder / Path(value).expanduser()
+            if key in ("data", "out") or path.is_dir() or ".py:" in value:
+                paths[key] = os.path.normpath(path)
+    return paths
