@@ -75,7 +75,7 @@ def _align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
     for path in declared(tool.parameters):
         source = tool.origin.arguments.get(path)
         entries.append(entry(source, unmatched.pop(source, None) if source else None, path))
-    return entries + [entry(source, path, None) for source, path in unmatched.items()]
+    return entries + [entry(source, path, None) for source, path in sorted(unmatched.items())]
 
 
 def _origin(entry: AlignedTool, *, canonical: bool) -> Origin:

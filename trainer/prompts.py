@@ -1,5 +1,6 @@
 """The text that a model sees before a turn, and the text that it should answer with."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -27,7 +28,7 @@ _PROBE_ARGUMENTS = {
 _PROBE_TOOLS = [Tool(f"probe_tool_{n}", "Probe description.", _PROBE_ARGUMENTS) for n in (1, 2)]
 _PROBE_CALLS = tuple(Call(f"probe_tool_{n}", {"probe_key": "probe value"}, f"call0000{n}") for n in (1, 2))
 _PROBE_HISTORY = [Message("user", "Probe request.")]
-_PROBE_TEXT = "Probe reply."
+_PROBE_REPLY = Message("assistant", "Probe reply.", reasoning="Probe reasoning.")
 
 
 class Prompter:
@@ -48,10 +49,9 @@ class Prompter:
         self._notation: Notation | None = NOTATIONS.get(notation)
         self._why_not_native = ""
 
-        reply = Message("assistant", _PROBE_TEXT, reasoning="Probe reasoning.")
-        rendered = self._template(write_messages([*_PROBE_HISTORY, reply]), (), generate=False)
-        self._shows_reasoning = reply.reasoning in rendered
-        self._suffix = rendered.rpartition(_PROBE_TEXT)[2]
+        rendered = self._template(write_messages([*_PROBE_HISTORY, _PROBE_REPLY]), (), generate=False)
+        self._shows_reasoning = _PROBE_REPLY.reasoning in rendered
+        self._suffix = rendered.rpartition(_PROBE_REPLY.content)[2]
         self.ending, self.stop_token = self._find_ending()
         try:
             self.syntax: Syntax = self._notation or self._native_syntax()
@@ -96,7 +96,10 @@ class Prompter:
 
     def parse(self, output: str, tools: Sequence[Tool] = ()) -> Message:
         """The turn in a model's output, decoded with its special tokens."""
-        return self.syntax.parse(self._without_ending(output), tools)
+        text, (opening, closing) = self._without_ending(output).lstrip(), self._reasoning_tags
+        if text.startswith(opening):
+            text = THINK + text.removeprefix(opening).replace(closing, END_THINK, 1)
+        return self.syntax.parse(text, tools)
 
     def _without_ending(self, output: str) -> str:
         return output.partition(self.stop_token)[0].removesuffix(self.tokenizer.eos_token or "")
@@ -126,6 +129,17 @@ class Prompter:
         if not self.tokenizer.eos_token:
             raise CiprError("the tokenizer has no token that ends a turn")
         return str(self.tokenizer.eos_token), str(self.tokenizer.eos_token)
+
+    @functools.cached_property
+    def _reasoning_tags(self) -> tuple[str, str]:
+        """What a model writes around its reasoning. It opens with nothing if the prompt has done so."""
+        prompt = self.prompt(_PROBE_HISTORY, _PROBE_TOOLS)
+        if prompt.rstrip().endswith(THINK):
+            return "", END_THINK
+        text = self.completion(prompt, _PROBE_HISTORY, _PROBE_TOOLS, _PROBE_REPLY)
+        opening, _, rest = text.partition(_PROBE_REPLY.reasoning)
+        closing = rest.partition(_PROBE_REPLY.content)[0].split()
+        return (opening.strip(), closing[0]) if closing else (THINK, END_THINK)
 
     def _native_syntax(self) -> Syntax:
         prompt = self.prompt(_PROBE_HISTORY, _PROBE_TOOLS)

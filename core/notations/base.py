@@ -33,7 +33,7 @@ class Syntax(ABC):
 
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> Message:
         """The assistant turn in a model's output. Raises `CiprError` if a call in it is malformed."""
-        reasoning, text = split_reasoning(text, self.opener)
+        reasoning, text = _split_reasoning(text)
         calls: list[Call] = []
         prose, done = [], 0
         while (start := self.find_calls(text, done)) >= 0:
@@ -82,14 +82,12 @@ class Notation(Syntax):
         return chat
 
 
-def split_reasoning(text: str, opener: str) -> tuple[str, str]:
-    """Reasoning and the rest. The prompt may have opened the reasoning, which may quote any other tag."""
-    text = text.lstrip()
-    reasoning, closed, rest = text.partition(END_THINK)
-    if text.startswith(THINK):
-        return reasoning.removeprefix(THINK).strip(), rest
-    is_quoted_in_call = text.startswith(opener)
-    return (reasoning.strip(), rest) if closed and not is_quoted_in_call else ("", text)
+def _split_reasoning(text: str) -> tuple[str, str]:
+    """Reasoning, which may quote any other tag, and the rest."""
+    if not text.lstrip().startswith(THINK):
+        return "", text
+    reasoning, _, rest = text.lstrip().removeprefix(THINK).partition(END_THINK)
+    return reasoning.strip(), rest
 
 
 def skip_space(text: str, start: int) -> int:

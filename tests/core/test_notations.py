@@ -1,0 +1,100 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cipr.core import NOTATIONS, Call, CiprError, Message, Tool
+from helpers import assistant, call, obj, sample, user
+
+each_notation = pytest.mark.parametrize("notation", NOTATIONS.values(), ids=NOTATIONS)
+
+NAMES = st.sampled_from(["f", "math.sum", "Lap Times (v2)", 'say "hi"', "天气", "from", "a>b", "Q2.", "a=b"])
+STRINGS = st.sampled_from(
+    ["", "7", "True", "None", " x\n", 'it\'s "x"\\', "</tool_call>", "</think>", "a), b(", "é🌧"]
+)
+VALUES = st.recursive(
+    STRINGS | st.sampled_from([None, True, 1, 1.0, -2.5, 1e-12, 2**63]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
+    max_leaves=4,
+)
+TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+@each_notation
+@given(
+    arguments=st.dictionaries(NAMES, st.dictionaries(NAMES, VALUES, max_size=3), max_size=3),
+    content=st.sampled_from(["", "See [1], or [this](that)."]),
+    reasoning=st.sampled_from(["", "I could write <tool_call> or <response> here."]),
+)
+def test_a_written_turn_parses_back(notation, arguments, content, reasoning):
+    calls = tuple(Call(name, values) for name, values in arguments.items())
+    tools = [
+        Tool(
+            c.name,
+            "",
+            obj({key: {"type": TYPES.get(type(value), "null")} for key, value in c.arguments.items()}),
+        )
+        for c in calls
+    ]
+    parsed = notation.parse(notation.write_turn(Message("assistant", content, reasoning, calls)), tools)
+    assert (parsed.content, parsed.reasoning) == (content, reasoning)
+    assert json.dumps([(c.name, c.arguments) for c in parsed.calls]) == json.dumps(list(arguments.items()))
+
+
+@each_notation
+def test_a_call_that_is_cut_short_is_an_error_not_a_reply(notation):
+    text = notation.write_calls([Call("f", {"x": [1, "two"]})])
+    for end in range(max(len(notation.opener), 3), len(text)):
+        with pytest.raises(CiprError):
+            notation.parse(text[:end])
+
+
+@pytest.mark.parametrize("value", ["open('x', 'w')", "1 + 1", "x", "1e999", "b'x'", "[" * 500 + "]" * 500])
+def test_pythonic_takes_only_literals(value):
+    with pytest.raises(CiprError):
+        NOTATIONS["pythonic"].parse(f"[f(x={value})]")
+
+
+CONVERSATION = sample(
+    messages=[
+        {"role": "system", "content": "Be brief."},
+        user("Rain?"),
+        assistant(
+            call("get_weather", city="Oslo"), call("get_weather", city="Rome"), reasoning_content="Two."
+        ),
+        {"role": "tool", "content": '{"mm": 3}'},
+        {"role": "tool", "content": "dry"},
+    ]
+)
+
+
+def test_hermes_renders_alternating_roles():
+    system, request, turn, results = NOTATIONS["hermes"].render(CONVERSATION.messages, CONVERSATION.tools)
+    assert system["content"].startswith("Be brief.\n\n") and "Start a countdown." in system["content"]
+    assert request == user("Rain?")
+    assert turn["content"].startswith(
+        '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n<'
+    )
+    assert results == user(
+        '<tool_response>\n{"mm": 3}\n</tool_response>\n<tool_response>\ndry\n</tool_response>'
+    )
+
+
+def test_toolrl_packs_the_history_into_one_message():
+    system, history = NOTATIONS["toolrl"].render(CONVERSATION.messages, CONVERSATION.tools)
+    assert (
+        '1. Name: get_weather\nDescription: Weather in a city.\nParameters: {"city": {' in system["content"]
+    )
+    assert history["content"].splitlines() == [
+        "**Dialogue Records History**",
+        "<user> Rain? </user>",
+        "",
+        "<think> Two. </think>",
+        "<tool_call>",
+        '{"name": "get_weather", "parameters": {"city": "Oslo"}}',
+        '{"name": "get_weather", "parameters": {"city": "Rome"}}',
+        "</tool_call>",
+        '<obs> [{"name": "get_weather", "results": {"mm": 3}}, '
+        '{"name": "get_weather", "results": "dry"}] </obs>',
+    ]

@@ -1,0 +1,104 @@
+"""Real public data. CIPR_CORPUS names its folder."""
+
+import json
+import math
+import random
+from collections import Counter
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from cipr.core import NOTATIONS, Pair
+from cipr.pipeline import build
+from cipr.trainer.encoding import Encoder
+from cipr.trainer.prompts import Prompter
+from helpers import ROOT, all_rows, read_jsonl
+
+
+@pytest.fixture(scope="module")
+def bfcl(corpus, tmp_path_factory):
+    """The shipped manifest, with the corpus standing in for the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CIPR_CACHE", str(corpus))
+        return build(ROOT / "manifests/bfcl.yaml", tmp_path_factory.mktemp("bfcl"))
+
+
+def test_bfcl_builds_whole_with_references_that_it_accepts(bfcl, corpus):
+    assert (bfcl.info.counts.samples, bfcl.info.counts.rejects, len(bfcl.info.inputs)) == (2501, 0, 10)
+    truth = {
+        r["id"]: r["ground_truth"] for f in (corpus / "bfcl/possible_answer").glob("*") for r in read_jsonl(f)
+    }
+    for row in all_rows(bfcl):
+        made = [c["function"] for c in json.loads(row["perturbed_messages"])[-1]["tool_calls"]]
+        for function, expected in zip(made, truth[row["source_id"]], strict=True):
+            (entry,) = (e for e in row["alignment"] if e["perturbed"] == function["name"])
+            originals = {a["perturbed"][1:]: a["original"][1:] for a in entry["arguments"]}
+            assert entry["role"] == "same"
+            for key, value in function["arguments"].items():
+                accepted = expected[entry["original"]][originals.get(key, key)]
+                assert value in accepted or "{" in json.dumps(value)
+
+
+def twin_classifier_accuracy(rows):
+    """Naive Bayes on label, position and their ranks, fitted on half of the rows and scored on the rest."""
+
+    def examples(part):
+        for row in part:
+            names = [entry["perturbed"] for entry in row["alignment"]]
+            for position, (name, entry) in enumerate(zip(names, row["alignment"], strict=True)):
+                rank, count = sorted(names).index(name), len(names)
+                features = [name, position, (position, count), (rank, count), (rank, position, count)]
+                yield list(enumerate(features)), entry["role"] == "twin"
+
+    seen = Counter((feature, is_twin) for features, is_twin in examples(rows[::2]) for feature in features)
+    right = [
+        (sum(math.log((seen[f, True] + 1) / (seen[f, False] + 1)) for f in features) > 0) == is_twin
+        for features, is_twin in examples(rows[1::2])
+    ]
+    return sum(right) / len(right)
+
+
+def test_label_and_position_do_not_give_twins_away(bfcl):
+    rows = all_rows(bfcl)
+    assert twin_classifier_accuracy(rows) == pytest.approx(0.5, abs=0.025)
+    twins_last = [{"alignment": sorted(row["alignment"], key=lambda e: e["role"])} for row in rows]
+    assert twin_classifier_accuracy(twins_last) > 0.95
+
+
+@pytest.mark.parametrize(("folder", "samples"), [("toolrl", 480), ("openai", 322)])
+def test_real_data_builds_and_every_notation_parses_it_back(corpus, tmp_path, folder, samples):
+    dataset = build({"sources": [str(corpus / folder)]}, tmp_path)
+    assert (dataset.info.counts.samples, dataset.info.counts.rejects) == (samples, 0)
+    for side in (Pair.from_row(row).perturbed for row in all_rows(dataset)):
+        turn = side.messages[-1]
+        for notation in NOTATIONS.values():
+            parsed = notation.parse(notation.write_turn(turn), side.tools)
+            assert [(c.name, list(c.arguments)) for c in parsed.calls] == [
+                (c.name, list(c.arguments)) for c in turn.calls
+            ]
+            if (
+                notation.name != "qwen-xml"
+            ):  # which cannot tell "1" from 1 where the reference breaks its schema
+                assert [c.arguments for c in parsed.calls] == [c.arguments for c in turn.calls]
+        jsonschema.Draft202012Validator.check_schema(side.tools[0].parameters)
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_with_a_real_tokenizer_the_trained_tokens_follow_the_readout(bfcl, notation):
+    """Otherwise training would raise a probability other than the one that is read."""
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    encoder = Encoder(Prompter(tokenizer, notation))
+    for row in random.Random(0).sample(all_rows(bfcl), 40):
+        side = Pair.from_row(row).perturbed
+        (turn,) = encoder.encode(side, decisions=True)
+        names = [tool.name for tool in side.tools]
+        for choice, option in zip(
+            turn.choices, [0, *(names.index(c.name) for c in turn.message.calls)], strict=True
+        ):
+            assert turn.completion[: len(choice.root)] == choice.root
+            certain = torch.full((len(choice.forks), len(tokenizer)), -30.0)
+            for number, fork in enumerate(choice.forks):
+                certain[number, turn.completion[len(choice.root) + len(fork)]] = 0
+            assert choice.read(certain.log_softmax(-1))[option] > -1e-3
