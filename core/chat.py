@@ -91,10 +91,8 @@ class _Reader:
 
     def _tool(self, raw: object, place: str) -> Tool | None:
         fields = dict(expect(raw, dict, place))
-        if fields.get("type") not in ("function", None) and not fields.keys() & {
-            "parameters",
-            "input_schema",
-        }:
+        is_ours = not fields.keys().isdisjoint(("function", "parameters", "input_schema"))
+        if not is_ours and fields.get("type") not in ("function", None):
             self._keep(fields, place)  # run by the provider, such as web search
             return None
         fields.pop("type", None)
@@ -141,9 +139,11 @@ class _Reader:
     def _content(self, content: object, role: str, place: str) -> str:
         if content is None or isinstance(content, str):
             return content or ""
-        parts = content if isinstance(content, list) else [content]
+        parts: list[Any] = content if isinstance(content, list) else [content]
         texts = [p.get("text") for p in parts if isinstance(p, dict) and p.get("type") == "text"]
         if len(texts) == len(parts) and (parts or role != "tool"):
+            for number, part in enumerate(parts):
+                self._keep({k: v for k, v in part.items() if k not in ("type", "text")}, f"{place}[{number}]")
             return "\n".join(expect(text, str, f"the text in {place}") for text in texts)
         if role == "tool":
             self.notes.add("result written as JSON text")

@@ -51,7 +51,7 @@ def _object_violations(value: Json, schema: Json) -> set[str]:
     is_open = any(
         schema.get(k) for k in ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf")
     )
-    if properties and not is_open and value.keys() - properties.keys() - set(required):
+    if "properties" in schema and not is_open and value.keys() - properties.keys() - set(required):
         found.add(UNDECLARED)
     return found.union(*(violations(child, properties.get(name)) for name, child in value.items()))
 

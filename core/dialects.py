@@ -20,28 +20,35 @@ _SPELLINGS = {
     "null": ("none",),
 }
 _TYPES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
-_SHAPES: dict[str, type] = {
-    "description": str,
-    "title": str,
-    "properties": dict,
-    "required": list,
-    "enum": list,
-    "anyOf": list,
-    "oneOf": list,
-    "allOf": list,
+_SCHEMA = (dict, bool)
+_NUMBER = (int, float)
+_SHAPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("description", "title", "format", "pattern", "$ref"), (str,)),
+    **dict.fromkeys(("enum", "examples", "anyOf", "oneOf", "allOf", "prefixItems"), (list,)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), _NUMBER),
+    **dict.fromkeys(
+        ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"), (int,)
+    ),
+    **dict.fromkeys(("additionalProperties", "not", "if", "then", "else", "contains"), _SCHEMA),
+    "items": (*_SCHEMA, list),
+    "uniqueItems": (bool,),
 }
+_ROOT_KEYWORDS = {"type", "properties", "required", "$ref", "$schema", *_SHAPES}
+_CONVERTED = "parameters converted to JSON Schema"
 
 
 def json_schema(parameters: Json, notes: set[str]) -> Json:
     """A tool's parameters as a self-contained JSON Schema. What had to change is added to `notes`."""
     if _is_flat_map(parameters):
-        if parameters:
-            notes.add("parameters converted to JSON Schema")
-        parameters = {"type": "object", "properties": parameters}
+        notes.update([_CONVERTED] if parameters else [])
+        properties = {key: {"type": v} if isinstance(v, str) else v for key, v in parameters.items()}
+        parameters = {"type": "object", "properties": properties}
+    elif _ROOT_KEYWORDS.isdisjoint(parameters):
+        raise CiprError("it is neither a JSON Schema nor a map from arguments to their schemas or types")
 
     def visit(node: Json, path: ArgumentPath | None) -> Json:
         try:
-            return _standard(node)
+            return _standard(node, notes)
         except CiprError as error:
             raise CiprError(f"{error} (in argument {to_pointer(path)})" if path else str(error)) from None
 
@@ -50,31 +57,41 @@ def json_schema(parameters: Json, notes: set[str]) -> Json:
         notes.add("$refs inlined")
     schema: Json = rewrite(inlined, visit, before=_gather_required)
     if schema != inlined:
-        notes.add("parameters converted to JSON Schema")
+        notes.add(_CONVERTED)
     return schema
 
 
 def _is_flat_map(parameters: Json) -> bool:
-    """Whether this is `{argument: schema}`. Keys cannot tell: an argument may be called `properties`."""
-    if not all(isinstance(value, dict) for value in parameters.values()):
+    """Whether this is `{argument: schema or type}`. Keys cannot tell: an argument may be called `type`."""
+
+    def is_argument(value: object) -> bool:
+        return isinstance(value, dict) or (isinstance(value, str) and "type" in _parse_type(value))
+
+    if not all(map(is_argument, parameters.values())) or parameters.get("type") in ("object", "dict"):
         return False
-    properties = parameters.get("properties")
-    return properties is None or not all(isinstance(value, dict | bool) for value in properties.values())
+    inner = parameters.get("properties")
+    return not isinstance(inner, dict) or any(
+        isinstance(inner.get(k), str | list) for k in ("type", "description")
+    )
 
 
-def _standard(node: Json) -> Json:
+def _standard(node: Json, notes: set[str]) -> Json:
     node = {key: value for key, value in node.items() if value is not None or key in ("default", "const")}
-    for keyword, value in node.items():
-        if keyword in _SHAPES and not isinstance(value, _SHAPES[keyword]):
-            raise wrong_kind(value, _SHAPES[keyword], f"`{keyword}`")
+    if isinstance(node.get("items"), str):
+        node["items"] = _parse_type(node["items"])
+    for keyword in [keyword for keyword in node if keyword in _SHAPES]:
+        if type(node[keyword]) not in _SHAPES[keyword] or (keyword.endswith("Of") and not node[keyword]):
+            node[f"x-{keyword}"] = node.pop(keyword)  # invalid, but it may still tell the model something
+            notes.add("an invalid schema keyword kept under `x-`")
+    for keyword, kind in (("properties", dict), ("required", list)):
+        if not isinstance(node.get(keyword, kind()), kind):
+            raise wrong_kind(node[keyword], kind, f"`{keyword}`")
     for name, child in node.get("properties", {}).items():
-        if not isinstance(child, dict | bool):
+        if not isinstance(child, _SCHEMA):
             raise wrong_kind(child, dict, f"the schema of {name!r}")
     if "required" in node:
         names = (expect(name, str, "each name in `required`") for name in node["required"])
         node["required"] = list(dict.fromkeys(names))
-    if isinstance(node.get("items"), str):
-        node["items"] = _parse_type(node["items"])
     return _with_standard_type(node) if "type" in node else node
 
 

@@ -25,7 +25,7 @@ _KINDS = {
 }
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes, depth: int = MAX_DEPTH) -> Any:
     try:
         value = msgspec.json.decode(text)
     except RecursionError:
@@ -34,7 +34,7 @@ def loads(text: str | bytes) -> Any:
         raise CiprError(f"invalid JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
     except UnicodeError:
         raise CiprError("not UTF-8 text: save the file as UTF-8") from None
-    check_depth(value)
+    check_depth(value, depth)
     return value
 
 
@@ -60,9 +60,9 @@ def spaced(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def check_depth(value: object) -> None:
+def check_depth(value: object, depth: int = MAX_DEPTH) -> None:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(depth):
         level = [
             child
             for node in level

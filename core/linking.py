@@ -48,21 +48,29 @@ def link_calls(sample: Sample) -> Sample:
     return sample.replace(messages=messages, answers=answers)
 
 
-def check_links(before: Sample, after: Sample) -> None:
-    """Refuse a changed sample whose alignment would be wrong."""
-    targets = after.targets()
-    if sum(tool.origin.role == "same" for tool in after.tools) != len(targets):
+def check_calls(sample: Sample) -> None:
+    """Refuse a changed sample whose calls no longer lead to its tools."""
+    targets = sample.targets()
+    if sum(tool.origin.role == "same" for tool in sample.tools) != len(targets):
         raise CiprError("a tool is offered twice: make copies with `tool.imitation(role)`")
-    if targets.keys() != before.targets().keys():
-        raise CiprError("a tool was removed or rebuilt: change tools with `tool.replace(...)`")
-    if [call.target for call in after.calls()] != [call.target for call in before.calls()]:
-        raise CiprError("the calls no longer go to the same tools")
-    if [m.is_reference for m in after.messages].count(True) != [
-        m.is_reference for m in before.messages
-    ].count(True):
-        raise CiprError("a reference turn was added or removed")
-    if any(call.target is not None and targets[call.target].name != call.name for call in after.calls()):
-        raise CiprError("a tool was renamed without its calls: use `cipr.core.rename`")
+    accepted = itertools.chain(*sample.answers.alternatives, sample.answers.types) if sample.answers else ()
+    for call in (call for call in (*sample.calls(), *accepted) if call.target is not None):
+        if call.target not in targets:
+            raise CiprError("a called tool was removed or rebuilt: change tools with `tool.replace(...)`")
+        if targets[call.target].name != call.name:
+            raise CiprError("a tool was renamed without its calls: use `cipr.core.rename`")
     names = {tool.name for tool in targets.values()}
-    if any(tool.name in names for tool in after.tools if tool.origin.role in ("twin", "decoy")):
+    if any(tool.name in names for tool in sample.tools if tool.origin.role in ("twin", "decoy")):
         raise CiprError("a twin or decoy has the name of a right tool")
+
+
+def check_same_actions(before: Sample, after: Sample) -> None:
+    """Refuse a changed sample that could not be aligned with what it was."""
+    if after.targets().keys() != before.targets().keys():
+        raise CiprError("a tool was removed or rebuilt: change tools with `tool.replace(...)`")
+    if _actions(after) != _actions(before):
+        raise CiprError("the reference turns no longer call the same tools")
+
+
+def _actions(sample: Sample) -> list[list[int | None]]:
+    return [[call.target for call in m.calls] for m in sample.messages if m.is_reference or m.calls]

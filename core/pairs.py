@@ -1,10 +1,10 @@
 """One sample under two interfaces, and the map between their actions."""
 
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from .chat import read_messages, write_messages, write_tools
-from .jsontext import Json, dumps, loads
+from .jsontext import MAX_DEPTH, Json, dumps, loads
 from .linking import link_calls
 from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Tool
 from .schema import declared, from_pointer, to_pointer
@@ -92,15 +92,20 @@ def _write_side(sample: Sample, prefix: str) -> Json:
     }
 
 
+def _column(text: str) -> Any:
+    """Values that were within the limit on their own lie a few levels deeper in a row."""
+    return loads(text, depth=MAX_DEPTH + 8)
+
+
 def _read_side(row: Json, prefix: str, origins: list[Origin]) -> Sample:
-    tools = zip(loads(row[f"{prefix}tools"]), origins, strict=True)
+    tools = zip(_column(row[f"{prefix}tools"]), origins, strict=True)
     answers = row[f"{prefix}answers"]
     return link_calls(
         Sample(
-            read_messages(row[f"{prefix}messages"]),
+            read_messages(_column(row[f"{prefix}messages"])),
             tuple(Tool(**tool["function"], origin=origin) for tool, origin in tools),
-            _read_answers(loads(answers)) if answers else None,
-            loads(row["meta"]),
+            _read_answers(_column(answers)) if answers else None,
+            _column(row["meta"]),
         )
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from .errors import CiprError
-from .jsontext import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, Json, check_depth, dumps
+from .jsontext import MAX_RECORD_BYTES, TOO_DEEP, Json, check_depth, dumps
 from .records import ArgumentPath
 from .schema import from_pointer, rewrite, walk
 
@@ -36,7 +36,7 @@ def local_refs(schema: Json) -> list[str]:
 
 def _local_ref(node: Json) -> str | None:
     ref = node.get("$ref")
-    return ref if isinstance(ref, str) and (ref == "#" or ref.startswith("#/")) else None
+    return ref if isinstance(ref, str) and ref.startswith("#") else None
 
 
 def _body(schema: Json) -> Json:
@@ -48,7 +48,7 @@ def _merged(target: Json, node: Json) -> Json:
     beside = {keyword: value for keyword, value in node.items() if keyword != "$ref"}
     clashes = {keyword for keyword in beside.keys() & target.keys() if beside[keyword] != target[keyword]}
     if clashes - {"description", "title", "default", "examples"}:
-        return {**beside, "allOf": [target, *beside.get("allOf", ())]}
+        return {"allOf": [target, beside]}
     return target | beside
 
 
@@ -59,15 +59,20 @@ class _Inliner:
         self._children: dict[str, list[str]] = {}
         self._expanded: dict[str, tuple[Json, int]] = {}
         self._bytes = 0
-        self._depth = 0
 
     def target(self, ref: str) -> Json:
         node: Any = self.root
+        if ref[1:2] not in ("", "/"):
+            node = next((found for found, _ in walk(node) if found.get("$anchor") == ref[1:]), None)
+            return self._schema(node, ref)
         try:
             for key in from_pointer(unquote(ref[1:])):
                 node = node[int(key)] if isinstance(node, list) else node[key]
         except (LookupError, TypeError, ValueError):
             node = None
+        return self._schema(node, ref)
+
+    def _schema(self, node: object, ref: str) -> Json:
         if isinstance(node, bool):
             return {} if node else {"not": {}}
         if not isinstance(node, dict):
@@ -80,18 +85,19 @@ class _Inliner:
 
     def _visit(self, node: Json, _: ArgumentPath | None) -> Json:
         node.pop("discriminator", None)  # a hint that points into the old definitions
+        node.pop("$anchor", None)
         ref = _local_ref(node)
         if ref is None:
             return node
         if ref not in self._expanded and self._is_recursive(ref):
             return node | {"$ref": f"#/$defs/{self._keep(ref)}"}
         if ref not in self._expanded:
-            self._depth += 1
-            if self._depth > MAX_DEPTH:
-                raise CiprError(f"$refs are {TOO_DEEP}")
-            expanded = self.expand(self.target(ref))
+            try:
+                expanded = self.expand(self.target(ref))
+            except RecursionError:
+                raise CiprError(f"$refs are {TOO_DEEP}") from None
+            check_depth(expanded)
             self._expanded[ref] = expanded, len(dumps(expanded))
-            self._depth -= 1
         expanded, size = self._expanded[ref]
         self._bytes += size
         if self._bytes > MAX_RECORD_BYTES:

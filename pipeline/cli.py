@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import tempfile
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,7 @@ from ..core.jsontext import dumps
 from ..support.console import Command, counted, printable
 
 if TYPE_CHECKING:
-    from .store import Dataset
+    from .store import BuildInfo
 
 _PATH = click.Path(path_type=Path)
 _POSITIVE = click.IntRange(min=1)
@@ -30,14 +32,19 @@ def main() -> None:
 @click.option("--out", type=_PATH, metavar="DIR", help="Where to write, in place of the manifest's `output`.")
 @click.option("--workers", type=_POSITIVE, metavar="N", help="Processes to use.  [default: one a core]")
 @click.option("--limit", type=_POSITIVE, metavar="N", help="Read only the first N records.")
+@click.option("--dry-run", is_flag=True, help="Build in a temporary folder, and keep only the summary.")
 @click.option("--json", "as_json", is_flag=True, help="Print the contents of build.json.")
-def build(manifest: Path, out: Path | None, workers: int | None, limit: int | None, as_json: bool) -> None:
+def build(
+    manifest: Path, out: Path | None, workers: int | None, limit: int | None, dry_run: bool, as_json: bool
+) -> None:
     """Build the dataset that MANIFEST describes."""
     from . import builder
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    dataset = builder.build(manifest, out, workers=workers or cores, limit=limit)
-    click.echo(dumps(dataset.info) if as_json else printable("\n".join(_summary(dataset))))
+    with tempfile.TemporaryDirectory() if dry_run else nullcontext(out) as folder:
+        dataset = builder.build(manifest, folder, workers=workers or cores, limit=limit)
+    heading = "Would write:" if dry_run else f"Wrote {dataset.folder}:"
+    click.echo(dumps(dataset.info) if as_json else printable("\n".join(_summary(dataset.info, heading))))
 
 
 @main.command(cls=Command)
@@ -83,8 +90,8 @@ def fetch(name: str, wheel: Path | None) -> None:
     click.echo(fetch(name, wheel))
 
 
-def _summary(dataset: "Dataset") -> Iterator[str]:
-    info, counts = dataset.info, dataset.info.counts
+def _summary(info: "BuildInfo", heading: str) -> Iterator[str]:
+    counts = info.counts
     yield (
         f"Read {counted(counts.records, 'record')} from {counted(len(info.inputs), 'file')}: "
         f"{counted(counts.samples, 'sample')}, {counted(counts.rejects, 'reject')}."
@@ -92,7 +99,7 @@ def _summary(dataset: "Dataset") -> Iterator[str]:
     repeats = {"an exact repeat of an earlier record": counts.repeats} if counts.repeats else {}
     yield from _tally("Rejected (see rejects.jsonl):", counts.reject_reasons)
     yield from _tally("Kept, with:", counts.notes | repeats)
-    yield f"Wrote {dataset.folder}:"
+    yield heading
     for name, config in info.configs.items():
         splits = ", ".join(f"{split} {rows:,}" for split, rows in config.rows.items())
         skipped = "".join(f"; {step} skipped in {n:,}" for step, n in config.skipped_steps.items())

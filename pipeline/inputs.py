@@ -1,6 +1,5 @@
 """From a manifest's sources to files, each with a format and a unique name."""
 
-import contextlib
 import glob
 import itertools
 import os
@@ -10,11 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import CiprError
+from ..support.files import expand_home
 from .containers import read_records
 from .fetch import CACHE_SCHEME, cache_folder
 from .manifest import Manifest, Source
+from .output import is_built_file
 from .sources import FORMATS, Format
-from .store import INDEX
 
 _RECORDS_TO_DETECT = 100
 
@@ -41,11 +41,11 @@ def find_inputs(manifest: Manifest) -> tuple[list[Input], dict[str, str]]:
             for file in _match(pattern, source, manifest.folder, skipped)
         ]
         for file in found:
-            if source.name:
-                file = replace(file, name=source.name if len(found) == 1 else f"{source.name}/{file.name}")
-            if file.path.resolve() in inputs:
+            if inputs.setdefault(file.path.resolve(), file) is not file:
                 raise CiprError(f"{file.shown} is matched by more than one path of `sources`")
-            inputs[file.path.resolve()] = file
+        for file in _named_apart(found) if source.name else ():
+            name = source.name if len(found) == 1 else f"{source.name}/{file.name}"
+            inputs[file.path.resolve()] = replace(file, name=str(name))
     used = inputs.keys() | {path.resolve() for file in inputs.values() for path in file.reader().companions()}
     return _named_apart(list(inputs.values())), dict(why for path, why in skipped.items() if path not in used)
 
@@ -55,7 +55,7 @@ def _match(pattern: str, source: Source, folder: Path, skipped: dict[Path, tuple
     root, relative = cache_folder() if scheme else folder, pattern.removeprefix(scheme)
     if "://" in relative:
         raise CiprError(f"{pattern}: only local paths and {CACHE_SCHEME} can be read")
-    relative = str(Path(relative).expanduser())
+    relative = str(expand_home(relative))
     matches = [relative] if (root / relative).exists() else glob.glob(relative, root_dir=root, recursive=True)  # noqa: PTH207
     if not matches:
         advice = (
@@ -65,9 +65,11 @@ def _match(pattern: str, source: Source, folder: Path, skipped: dict[Path, tuple
 
     inputs, first_skipped = [], ""
     for name in sorted({file for match in matches for file in _files(root, Path(match))}):
-        path, shown = root / name, scheme + name.as_posix()
+        path, shown = root / name, scheme + os.fsencode(name.as_posix()).decode(errors="backslashreplace")
+        if is_built_file(path):
+            continue  # or a second build would read the first
         try:
-            inputs.append(Input(path, shown, path.stem, _format(path, source.format)))
+            inputs.append(Input(path, shown, Path(shown).stem, _format(path, source.format)))
         except CiprError as error:
             if name == Path(relative):
                 raise CiprError(f"{shown}: {error}") from None
@@ -79,34 +81,29 @@ def _match(pattern: str, source: Source, folder: Path, skipped: dict[Path, tuple
 
 
 def _files(root: Path, name: Path) -> Iterator[Path]:
-    """A file, or a folder's files at any depth. What we built is never read back by accident."""
-    if any(
-        (root / parent / INDEX).is_file() and (root / parent / "data").is_dir() for parent in name.parents[:3]
-    ):
-        return
+    """A file, or a folder's files at any depth, less hidden ones."""
     if not (root / name).is_dir():
         yield name
-        return
     for parent, folders, files in os.walk(root / name):
-        is_built = INDEX in files and "data" in folders
-        folders[:] = [] if is_built else [folder for folder in folders if not folder.startswith(".")]
+        folders[:] = [folder for folder in folders if not folder.startswith(".")]
         inside = name / Path(parent).relative_to(root / name)
-        yield from (inside / file for file in files if not is_built and not file.startswith("."))
+        yield from (inside / file for file in files if not file.startswith("."))
 
 
 def _format(path: Path, wanted: str) -> str:
     if not path.is_file():
         raise CiprError("not a regular file")
-    records, problem = [], "it has no records"
-    with contextlib.closing(read_records(path)) as stream:
-        for raw in itertools.islice(stream, _RECORDS_TO_DETECT):
+    records, problems = [], []
+    try:
+        for raw in itertools.islice(read_records(path), _RECORDS_TO_DETECT):
             try:
                 records.append(raw.parse())
             except CiprError as error:
-                if raw.position.number == 1:
-                    problem = f"record 1: {error}"
+                problems.append(f"record {raw.position.number}: {error}")
+    except CiprError as error:  # if it holds data that we know, planning meets this again and fails
+        problems.insert(0, str(error))
     if not records:
-        raise CiprError(problem)
+        raise CiprError(problems[0] if problems else "it has no records")
     candidates = FORMATS if wanted == "auto" else [wanted]
     votes = {name: sum(map(FORMATS[name].recognises, records)) for name in candidates}
     if not any(votes.values()):
@@ -116,15 +113,13 @@ def _format(path: Path, wanted: str) -> str:
 
 
 def _named_apart(inputs: list[Input]) -> list[Input]:
-    """Files of one name take as much of their paths as it needs to tell them apart."""
+    """Files of one name take as much of their written paths as it needs to tell them apart."""
     for depth in itertools.count(1):
         bearers = Counter(file.name for file in inputs)
         if len(bearers) == len(inputs):
             break
         inputs = [
-            replace(file, name="/".join(file.path.resolve().parts[-depth:]))
-            if bearers[file.name] > 1
-            else file
+            replace(file, name="/".join(file.shown.split("/")[-depth:])) if bearers[file.name] > 1 else file
             for file in inputs
         ]
     return inputs

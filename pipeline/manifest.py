@@ -13,6 +13,7 @@ from msgspec import UNSET, Meta, Struct
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
+from ..support.files import expand_home
 from ..support.plugins import load_object
 from ..support.settings import Setting
 from ..transforms import STEPS, Canonicalize, Step
@@ -25,10 +26,11 @@ _DEFAULTS = {
     "canonicalize": True,
     "perturbations": {"twins": ["add_twins", "relabel", "shuffle_tools", "shuffle_arguments"]},
 }
+_Text = Annotated[str, Meta(min_length=1)]
 
 
 class Source(Struct, frozen=True):
-    path: str | Annotated[list[str], Meta(min_length=1)]
+    path: _Text | Annotated[list[_Text], Meta(min_length=1)]
     format: str = "auto"
     name: str | None = None
     license: str | None = None
@@ -93,6 +95,9 @@ def parse_manifest(root: Setting, folder: Path) -> Manifest:
         raise root["version"].error(f"this release reads version {VERSION} only")
     written = root.read(_Written)
     sources = tuple(map(_source, root["sources"].items()))
+    for index, source in enumerate(sources):
+        if source.name and source.name in (earlier.name for earlier in sources[:index]):
+            raise root["sources"][index]["name"].error("another source has this name: list both paths in one")
     splits = _splits(root["splits"])
     prepare, prepare_resolved = _steps(root["prepare"], folder)
     canonicalize = _canonicalize(root["canonicalize"])
@@ -129,13 +134,14 @@ def parse_manifest(root: Setting, folder: Path) -> Manifest:
         perturbations=perturbations,
         variants=written.variants,
         max_rejects=written.max_rejects,
-        output=Path(os.path.normpath(folder / Path(written.output).expanduser())) if written.output else None,
+        output=Path(os.path.normpath(folder / expand_home(written.output))) if written.output else None,
         resolved=msgspec.json.decode(msgspec.json.encode(resolved_manifest, enc_hook=str)),
     )
 
 
 def _source(setting: Setting) -> Source:
-    source = Source(setting.value) if isinstance(setting.value, str) else setting.read(Source)
+    is_short = isinstance(setting.value, str)
+    source = (setting.holding({"path": setting.value}) if is_short else setting).read(Source)
     if source.format not in ("auto", *FORMATS):
         raise setting["format"].error(f"unknown format. {suggest(source.format, ('auto', *FORMATS))}")
     return source

@@ -51,6 +51,15 @@ def commit(stage: Path, out: Path, info: BuildInfo) -> None:
             (out / path).parent.rmdir()
 
 
+def is_built_file(path: Path) -> bool:
+    for folder in path.parents[:3]:
+        inside = path.relative_to(folder).as_posix()
+        if (inside in (INDEX, CARD, REJECTS) or SHARD_PATH.match(inside)) and (folder / INDEX).is_file():
+            with (folder / INDEX).open("rb") as index:
+                return b'"cipr_version"' in index.read(100)
+    return False
+
+
 def _check_ours(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise CiprError(f"{out} is a file: choose a folder for the output")

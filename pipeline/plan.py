@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ..core.errors import CiprError
 from ..core.records import Tool
+from ..transforms import Context, Step, perturb
 from .containers import Position, RawRecord, read_records
 from .inputs import Input
 from .manifest import Manifest
@@ -69,7 +70,12 @@ def make_plan(manifest: Manifest, inputs: list[Input], limit: int | None = None)
             reservoir[slot : slot + 1] = [(file, record)]
 
     column = pa.Array.from_buffers(pa.uint64(), len(digests), [None, pa.py_buffer(digests)])
-    return Plan(manifest, slices, _donors(reservoir, rng), len(digests) - pc.count_distinct(column).as_py())
+    return Plan(
+        manifest,
+        slices,
+        _donors(reservoir, manifest.prepare, rng),
+        len(digests) - pc.count_distinct(column).as_py(),
+    )
 
 
 def _scan(inputs: list[Input]) -> Iterator[tuple[Input, RawRecord]]:
@@ -80,11 +86,15 @@ def _scan(inputs: list[Input]) -> Iterator[tuple[Input, RawRecord]]:
             raise CiprError(f"{file.shown}: {error}") from None
 
 
-def _donors(reservoir: list[tuple[Input, RawRecord]], rng: random.Random) -> tuple[Tool, ...]:
+def _donors(
+    reservoir: list[tuple[Input, RawRecord]], prepare: tuple[Step, ...], rng: random.Random
+) -> tuple[Tool, ...]:
     readers = {file: file.reader() for file, _ in reservoir}
     tools: dict[tuple[str, str], Tool] = {}
     for file, record in reservoir:
         with suppress(CiprError):  # its own shard reports it
-            for tool in readers[file].read(record.parse()).tools:
+            # Prepared first, or what `prepare` removes would come back inside twins.
+            sample, _ = perturb(readers[file].read(record.parse()), prepare, Context(rng), aligned=False)
+            for tool in sample.tools:
                 tools[tool.name, tool.description] = Tool(tool.name, tool.description, tool.parameters)
     return tuple(rng.sample(list(tools.values()), min(len(tools), _DONORS)))

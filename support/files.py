@@ -1,6 +1,7 @@
 """Files that we store: hashing them, and reading the versioned ones."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +14,10 @@ T = TypeVar("T")
 
 class _Versioned(msgspec.Struct):
     format_version: int
+
+
+def expand_home(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # pathlib's raises for an unknown ~user
 
 
 def sha256(path: Path) -> str:

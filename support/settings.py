@@ -13,7 +13,13 @@ from .yamlfile import Keys, read_yaml
 
 T = TypeVar("T")
 
-_PLAIN_WORDS = {"`object`": "a map", "`array`": "a list", "`str`": "text", "`null`": "nothing"}
+_PLAIN_WORDS = {
+    "`object`": "a map",
+    "`array`": "a list",
+    "`str`": "text",
+    "`null`": "nothing",
+    "`bool`": "true or false",
+}
 
 
 @dataclass(frozen=True)

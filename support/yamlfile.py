@@ -15,17 +15,19 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars: `on`, `no` and dates are text, and `1e-4` is a number."""
+    """`on`, `no`, `010` and dates are text, and `1e-4` is a number."""
 
 
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag not in (f"{_TAG}bool", f"{_TAG}timestamp")]
+    first: [(tag, pattern) for tag, pattern in resolvers if tag in (f"{_TAG}null", f"{_TAG}merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver(f"{_TAG}bool", re.compile(r"(?i)(true|false)$"), list("tTfF"))
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+for _kind, _pattern in {
+    "bool": r"(?i:true|false)",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"{_pattern}$"), None)
 
 
 def read_yaml(path: Path) -> tuple[Any, dict[Keys, int]]:
@@ -44,7 +46,7 @@ def read_yaml(path: Path) -> tuple[Any, dict[Keys, int]]:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise CiprError(f"{path}{line}: invalid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise CiprError(f"{path}: invalid YAML: {str(error).splitlines()[0]}") from None
 
 
@@ -58,6 +60,8 @@ def _lines(root: yaml.Node, path: Path) -> dict[Keys, int]:
         if size > MAX_BYTES:
             raise CiprError(f"{path}: its aliases expand past the limit of 1 MB")
         if isinstance(node, yaml.ScalarNode):
+            # JSON writes an emoji as two escapes, which PyYAML leaves apart.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
             continue
         is_map = isinstance(node, yaml.MappingNode)
         for index, item in enumerate(node.value):

@@ -43,7 +43,8 @@ def assistant(*calls, **fields):
 
 WEATHER = tool("get_weather", "Weather in a city.", city=text("Which city."))
 TIMER = tool("set_timer", "Start a countdown.", minutes={"type": "integer", "description": "How long."})
-DONORS = read_sample({"messages": [], "tools": [tool("paint", colour=text("Shade of emulsion."))]}).tools
+SHADE = {"type": "string", "description": "Shade of emulsion.", "enum": ["red", "blue"]}
+DONORS = read_sample({"messages": [], "tools": [tool("paint", colour=SHADE)]}).tools
 
 
 def record(request="Is it raining in Oslo?", **fields):

@@ -34,11 +34,40 @@ def test_bfcl_builds_whole_with_references_that_it_accepts(bfcl, corpus):
         made = [c["function"] for c in json.loads(row["perturbed_messages"])[-1]["tool_calls"]]
         for function, expected in zip(made, truth[row["source_id"]], strict=True):
             (entry,) = (e for e in row["alignment"] if e["perturbed"] == function["name"])
-            originals = {a["perturbed"][1:]: a["original"][1:] for a in entry["arguments"]}
+            originals = {a["perturbed"]: a["original"].rpartition("/")[2] for a in entry["arguments"]}
             assert entry["role"] == "same"
-            for key, value in function["arguments"].items():
-                accepted = expected[entry["original"]][originals.get(key, key)]
-                assert value in accepted or "{" in json.dumps(value)
+            assert is_accepted(function["arguments"], expected[entry["original"]], originals)
+
+
+def is_accepted(value, truth, originals, pointer=""):
+    if isinstance(value, dict) and isinstance(truth, dict):
+        lists = {key: options if isinstance(options, list) else [options] for key, options in truth.items()}
+        given = {originals.get(f"{pointer}/{key}", key): (f"{pointer}/{key}", v) for key, v in value.items()}
+        left_out = (lists[key] for key in lists.keys() - given.keys())
+        return all("" in options or not options for options in left_out) and all(
+            any(is_accepted(v, option, originals, below) for option in lists[key])
+            for key, (below, v) in given.items()
+        )
+    if isinstance(value, list) and isinstance(truth, list) and len(value) == len(truth):
+        return all(is_accepted(*both, originals, pointer) for both in zip(value, truth, strict=True))
+    return value == truth
+
+
+def test_a_swapped_twin_cannot_take_the_reference_call_and_looks_like_any_tool(bfcl):
+    with_odd_default, swapped_calls = Counter(), 0
+    for side in (Pair.from_row(row).perturbed for row in all_rows(bfcl)):
+        for tool in side.tools:
+            properties, required = tool.parameters["properties"], tool.parameters.get("required", [])
+            with_odd_default[tool.origin.role] += any(
+                "default" in properties.get(key, {}) for key in required
+            )
+            donated = [key for key in properties if (key,) not in tool.origin.arguments]
+            for call in (call for call in side.calls() if call.target == tool.origin.position and donated):
+                validator = jsonschema.Draft202012Validator(properties[donated[0]])
+                assert not validator.is_valid(call.arguments[donated[0]])
+                swapped_calls += 1
+    assert with_odd_default["twin"] == with_odd_default["same"]
+    assert swapped_calls > 1000
 
 
 def twin_classifier_accuracy(rows):
@@ -71,6 +100,7 @@ def test_label_and_position_do_not_give_twins_away(bfcl):
 def test_real_data_builds_and_every_notation_parses_it_back(corpus, tmp_path, folder, samples):
     dataset = build({"sources": [str(corpus / folder)]}, tmp_path)
     assert (dataset.info.counts.samples, dataset.info.counts.rejects) == (samples, 0)
+    schemas = set()
     for side in (Pair.from_row(row).perturbed for row in all_rows(dataset)):
         turn = side.messages[-1]
         for notation in NOTATIONS.values():
@@ -82,7 +112,9 @@ def test_real_data_builds_and_every_notation_parses_it_back(corpus, tmp_path, fo
                 notation.name != "qwen-xml"
             ):  # which cannot tell "1" from 1 where the reference breaks its schema
                 assert [c.arguments for c in parsed.calls] == [c.arguments for c in turn.calls]
-        jsonschema.Draft202012Validator.check_schema(side.tools[0].parameters)
+        schemas |= {json.dumps(tool.parameters, sort_keys=True) for tool in side.tools}
+    for schema in schemas:
+        jsonschema.Draft202012Validator.check_schema(json.loads(schema))
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)

@@ -92,6 +92,11 @@ def fit(policy, samples, until):
     raise AssertionError(f"the loss stays at {max(losses)}")
 
 
+def gradient(model, value):
+    parts = torch.autograd.grad(value, list(model.parameters()))
+    return torch.cat([part.flatten() for part in parts])
+
+
 def save(folder, architecture="llama", template=CHATML):
     model(architecture).save_pretrained(folder)
     tokenizer(template=template).save_pretrained(folder)

@@ -50,11 +50,17 @@ def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
         raise CiprError("training needs more packages. Run: pip install 'cipr-toolkit[train]'")
 
+    import torch
     from transformers.utils import logging
 
     from .loop import train
     from .preview import preview
 
     logging.disable_progress_bar()
-    result = preview(recipe) if dry_run else train(recipe)
+    try:
+        result = preview(recipe) if dry_run else train(recipe)
+    except torch.OutOfMemoryError:
+        raise CiprError(
+            "the device ran out of memory: try a lower --max-length, or a smaller model"
+        ) from None
     click.echo(dumps(result) if as_json else printable(str(result)))

@@ -22,15 +22,20 @@ class Survey:
 
     pairs: int = 0
     dropped: Counter[str] = field(default_factory=Counter)  # by cause
+    examples: dict[str, str] = field(default_factory=dict)  # a row's id for each cause
     graded_only: int = 0  # accept any call, and so have nothing to teach
     turns_with_hidden_text: int = 0
     lengths: list[int] = field(default_factory=list)  # of each pair's longest turn, prompt included
     trained_tokens: list[int] = field(default_factory=list)
 
     def __str__(self) -> str:
-        left_out = self.dropped + Counter({"nothing to learn, as any call is right": self.graded_only})
-        causes = "".join(f"; {count:,} left out: {cause}" for cause, count in left_out.most_common())
-        return f"{len(self.lengths):,} of {counted(self.pairs, 'pair')}{causes}"
+        parts = [f"{len(self.lengths):,} of {counted(self.pairs, 'pair')}"]
+        parts += [
+            f"{n:,} dropped, such as {self.examples[why]}: {why}" for why, n in self.dropped.most_common()
+        ]
+        if self.graded_only:
+            parts.append(f"{self.graded_only:,} with nothing to learn, as any call is right")
+        return "; ".join(parts)
 
 
 class Pairs:
@@ -60,7 +65,6 @@ class Pairs:
         Both sides count whatever the method, and the draw of `most` ignores the seed, so that runs are
         compared on the same pairs.
         """
-        survey = self.survey
         kept: list[int] = []
         if most is not None:
             random.Random(0).shuffle(self._rows)
@@ -69,26 +73,30 @@ class Pairs:
                 if len(kept) == most:
                     break
                 advance()
-                survey.pairs += 1
-                pair = self._pair(row)
-                try:
-                    turns = [
-                        t for side in (pair.canonical, pair.perturbed) for t in encoder.encode(side, False)
-                    ]
-                except CiprError as error:
-                    survey.dropped[str(error)] += 1
-                    continue
-                length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
-                if not turns:
-                    survey.graded_only += 1
-                elif max_length and length > max_length:
-                    survey.dropped[f"longer than {max_length:,} tokens"] += 1
-                else:
+                if self._measure(row, encoder, max_length):
                     kept.append(row)
-                    survey.lengths.append(length)
-                    survey.trained_tokens.append(sum(turn.targets for turn in turns))
-                    survey.turns_with_hidden_text += sum(not turn.is_whole for turn in turns) // 2
         self._rows = kept
+
+    def _measure(self, row: int, encoder: Encoder, max_length: int | None) -> bool:
+        survey, pair = self.survey, self._pair(row)
+        survey.pairs += 1
+        try:
+            canonical = encoder.encode(pair.canonical, decisions=False)
+            turns = canonical + encoder.encode(pair.perturbed, decisions=False)
+            length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
+            if max_length and length > max_length:
+                raise CiprError(f"longer than {max_length:,} tokens")
+        except CiprError as error:
+            survey.dropped[str(error)] += 1
+            survey.examples.setdefault(str(error), self._table["id"][row].as_py())
+            return False
+        if not turns:
+            survey.graded_only += 1
+            return False
+        survey.lengths.append(length)
+        survey.trained_tokens.append(sum(turn.targets for turn in turns))
+        survey.turns_with_hidden_text += sum(not turn.is_whole for turn in canonical)
+        return True
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return math.ceil(len(self._variants()) / batch_size)

@@ -1,12 +1,15 @@
 """A sample's reference turns as tokens, with the places where the model decides what to call."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.errors import CiprError
 from ..core.records import Call, Message, Sample
 from .choices import Choice
 from .prompts import Prompter
-from .vocabulary import Tokens, Vocabulary
+from .vocabulary import Tokens, Vocabulary, shared_length
 
 _PLACEHOLDER = "cipr_placeholder_{}_name"
 _FOLLOWING_CHARACTERS = 24
@@ -19,12 +22,20 @@ class Turn:
     completion: Tokens  # none for an empty reference, which teaches only its decision
     # If asked for: whether to call, and then which tool at each call, or once where a call would stand.
     choices: list[Choice]
-    is_whole: bool  # False if the template left some of its text out
+    is_whole: bool  # False if some of its text or reasoning is not trained
 
     @property
     def targets(self) -> int:
         """The terms that this turn adds to the cross-entropy."""
         return len(self.completion) or 1
+
+
+class _Fork(NamedTuple):
+    """A choice, as text."""
+
+    lead: str
+    options: list[str]
+    following: str
 
 
 def trained_turns(sample: Sample) -> list[int]:
@@ -49,50 +60,47 @@ class Encoder:
         """Each turn is rendered from its own prompt, since templates show a past turn differently."""
         history, message = sample.messages[:index], sample.messages[index]
         prompt = self.prompter.prompt(history, sample.tools)
-        is_empty = not (message.calls or message.content.strip())
-        text = "" if is_empty else self.prompter.completion(prompt, history, sample.tools, message)
+        write = functools.partial(self.prompter.completion, prompt, history, sample.tools)
+        text = write(message) if message.calls or message.content.strip() else ""
+        # Found even when not wanted: it refuses a turn whose calls the template leaves out.
+        forks = self._forks(write, message, offered_names(sample))
         expected = (message.content, message.reasoning if self.prompter.thinking else "")
         return Turn(
             message,
             self.vocabulary.encode([prompt])[0],
             self.vocabulary.encode_after(prompt, [text])[0],
-            self._choices(sample, index, prompt) if decisions or is_empty else [],
-            is_whole=is_empty or all(part.strip() in text for part in expected),
+            [Choice(self.vocabulary, prompt, *fork) for fork in forks] if decisions or not text else [],
+            is_whole=all(part.strip() in text for part in expected),
         )
 
-    def _choices(self, sample: Sample, index: int, prompt: str) -> list[Choice]:
-        message, syntax, names = sample.messages[index], self.prompter.syntax, offered_names(sample)
+    def _forks(self, write: Callable[[Message], str], message: Message, names: list[str]) -> list[_Fork]:
+        syntax = self.prompter.syntax
         if not message.calls:  # try a call where one would have stood, after any reasoning
             message = message.replace(content="", calls=(Call(min(names, default="tool"), {}, "call00000"),))
 
         # Names are located by rendering placeholders: the real ones may also stand in text and values.
-        placeholders = [_PLACEHOLDER.format(n) for n in range(len(message.calls))]
-        masked = tuple(
-            call.replace(name=name) for call, name in zip(message.calls, placeholders, strict=True)
-        )
-        text = self.prompter.completion(
-            prompt, sample.messages[:index], sample.tools, message.replace(calls=masked)
-        )
-        spans = []
-        for call, placeholder in zip(message.calls, placeholders, strict=True):
-            if placeholder not in text:
+        masked = tuple(call.replace(name=_PLACEHOLDER.format(n)) for n, call in enumerate(message.calls))
+        text, spans = write(message.replace(calls=masked)), []
+        for call, placeholder in zip(message.calls, masked, strict=True):
+            start, spelled = text.find(placeholder.name), syntax.spell(call.name)
+            if start < 0:
                 raise CiprError("the chat template leaves out a call")
-            start, spelled = text.index(placeholder), syntax.spell(call.name)
             spans.append((start, start + len(spelled)))
-            text = text.replace(placeholder, spelled)
-
-        def choice(start: int, options: list[str], end: int) -> Choice:
-            return Choice(
-                self.vocabulary, prompt, text[:start], options, text[end : end + _FOLLOWING_CHARACTERS]
-            )
+            text = text.replace(placeholder.name, spelled)
 
         opening = text.rfind(syntax.opener, 0, spans[0][0])
         if opening < 0:
             raise CiprError(f"the chat template does not open a call with {syntax.opener}")
-        gate = choice(opening, [syntax.opener], opening + len(syntax.opener))
+        opened = opening + len(syntax.opener)
+        if not message.content and text[:opening][-1:].isspace():
+            # White space that a reply would not have is where the model really decides.
+            shared = shared_length(text[:opening], write(message.replace(content="Reply.", calls=())))
+            opening = max(shared, len(text[:opening].rstrip()))
+
+        def fork(start: int, options: list[str], end: int) -> _Fork:
+            return _Fork(text[:start], options, text[end : end + _FOLLOWING_CHARACTERS])
+
         spelled_names = [syntax.spell(name) for name in names]
         # The closing character tells `get` from `get_all`.
-        return [
-            gate,
-            *(choice(start, [n + text[end] for n in spelled_names], end + 1) for start, end in spans),
-        ]
+        tools = (fork(start, [name + text[end] for name in spelled_names], end + 1) for start, end in spans)
+        return [fork(opening, [text[opening:opened]], opened), *tools]

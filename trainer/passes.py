@@ -61,6 +61,7 @@ class PassChooser:
     """Picks the cheapest pass that is exact for this model and tree."""
 
     def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
         config = model.config.get_text_config()
         # Linear attention ignores a mask without a word, and a mask knows nothing of windows.
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -75,7 +76,10 @@ class PassChooser:
     def __call__(self, tree: TokenTree) -> Pass:
         if max(tree.depths) + 1 == len(tree):
             return rows_pass  # a single row
-        return masked_pass if len(tree) <= self._most_masked else self._fallback
+        if len(tree) <= self._most_masked:
+            return masked_pass
+        drops_cache = self._model.training and self._model.is_activation_checkpointing
+        return rows_pass if drops_cache else self._fallback
 
     def __str__(self) -> str:
         fallback = (

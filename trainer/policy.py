@@ -1,7 +1,7 @@
 """A model together with the way it is prompted, and what can be read from it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,15 +35,18 @@ class Policy:
         tokenizer: PreTrainedTokenizerBase,
         notation: str = "auto",
         thinking: bool = False,
+        *,
+        bf16: bool = False,
     ) -> None:
+        if len(tokenizer) > (rows := model.config.get_text_config().vocab_size):
+            raise CiprError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {rows:,}")
         self.model = model
         self.tokenizer = tokenizer
         self.prompter = Prompter(tokenizer, notation, thinking)
         self.encoder = Encoder(self.prompter)
         self.choose_pass = PassChooser(model)
         self.tokens_read = 0
-        # Entered once around all the forward calls of a pass, so that they share one cast of the weights.
-        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._bf16 = bf16
 
     @classmethod
     def load(cls, name: str | Path) -> "Policy":
@@ -79,7 +82,8 @@ class Policy:
         ]
         wanted = sorted({node for groups in places for nodes in groups for node in nodes})
         self.tokens_read += len(tree)
-        with self.autocast():
+        # Around the whole pass, so that its forward calls share one cast of the weights.
+        with torch.autocast(self.model.device.type, torch.bfloat16) if self._bf16 else nullcontext():
             logits = self.choose_pass(tree)(self.model, tree, wanted)
         log_probs = logits.float().log_softmax(-1)
         row = {node: index for index, node in enumerate(wanted)}

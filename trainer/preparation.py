@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import msgspec
 from transformers import AutoConfig, AutoTokenizer
 
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
 from ..support.console import counted, inform, warn
+from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
 from .data import Pairs
 from .encoding import Encoder
 from .pretrained import load, model_info
 from .prompts import Prompter
 from .recipe import Recipe
+
+_BRANCH_TOKENS = 64  # of the context, kept for the calls that the readout tries
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,18 @@ class Preparation:
     training: Pairs
     validation: Pairs | None
 
+    def model_info(self, recipe: Recipe, steps: int) -> ModelInfo:
+        prompter = self.encoder.prompter
+        return ModelInfo(
+            notation=prompter.syntax.name,
+            native=prompter.native,
+            thinking=prompter.thinking,
+            canonicalize=self.canonicalize,
+            dataset_hash=self.dataset.hash,
+            steps=steps,
+            recipe=msgspec.to_builtins(recipe),
+        )
+
 
 def prepare(recipe: Recipe) -> Preparation:
     dataset = Dataset(recipe.data)
@@ -34,8 +50,8 @@ def prepare(recipe: Recipe) -> Preparation:
     if len(set(options)) > 1:
         warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
 
-    config = load(AutoConfig, recipe.model).get_text_config()
-    max_length = recipe.max_length or getattr(config, "max_position_embeddings", None)
+    context = getattr(load(AutoConfig, recipe.model).get_text_config(), "max_position_embeddings", None)
+    max_length = min(filter(None, (recipe.max_length, context and context - _BRANCH_TOKENS)), default=None)
     earlier = model_info(recipe.model)
     notation = earlier.notation_setting if earlier and recipe.notation == "auto" else recipe.notation
     thinking = _thinking(recipe, training, earlier.thinking if earlier else None)
@@ -45,7 +61,10 @@ def prepare(recipe: Recipe) -> Preparation:
     training.keep_usable(encoder, max_length)
     inform(f"Training on {training.survey}.")
     if hidden := training.survey.turns_with_hidden_text:
-        warn(f"the chat template leaves out text of {counted(hidden, 'turn')}: a --notation would keep it")
+        warn(
+            f"text in {counted(hidden, 'turn')} is not trained: the chat template leaves it out, "
+            "or it is reasoning with no answer"
+        )
     if validation:
         validation.keep_usable(encoder, max_length, recipe.validation_size)
         inform(f"Validating on {validation.survey}.")
@@ -79,6 +98,8 @@ def _perturbations(dataset: Dataset, recipe: Recipe) -> list[str]:
 def _validation_pairs(dataset: Dataset, perturbations: list[str], recipe: Recipe) -> Pairs | None:
     has_default = "validation" in dataset.config(perturbations[0]).rows and recipe.split != "validation"
     split = recipe.validation_split or ("validation" if has_default else None)
+    if split == recipe.split:
+        warn(f"validating on {split!r}, the split that is trained on")
     return Pairs(dataset, perturbations, split) if split and recipe.validation_size else None
 
 

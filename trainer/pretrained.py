@@ -1,5 +1,6 @@
 """Loading from the Hub or a folder, with errors that a user can act on."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,7 @@ def load(kind: Any, name: str | Path, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # every file format has errors of its own
-        raise CiprError(
-            f"cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}"
-        ) from error
+        raise CiprError(f"cannot load the model {name}: {textwrap.shorten(str(error), 400)}") from error
 
 
 def model_info(name: str | Path) -> ModelInfo | None:

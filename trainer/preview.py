@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ..core.errors import CiprError
 from ..support.console import warn
 from .encoding import Encoder, Turn
+from .losses import load_divergence
+from .output import RunFolder
 from .preparation import check_enough_remains, prepare
 from .recipe import Recipe
 from .vocabulary import shared_length
@@ -32,10 +34,13 @@ class Preview:
 
 
 def preview(recipe: Recipe) -> Preview:
+    load_divergence(recipe.divergence)
     prepared = prepare(recipe)
     training, encoder = prepared.training, prepared.encoder
     try:
         check_enough_remains(training, recipe)
+        if recipe.out:
+            RunFolder(recipe.out, recipe.overwrite)
     except CiprError as error:
         if not training:
             raise

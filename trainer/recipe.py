@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ..core.errors import CiprError
+from ..support.files import expand_home
 from ..support.settings import Setting
 
 Method = Literal["standard", "multi", "cipr"]
@@ -39,7 +40,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
         Literal["auto", "hermes", "qwen-xml", "toolrl", "pythonic"], _help("How tools and calls are written.")
     ] = "auto"
     thinking: Annotated[Literal["auto", "on", "off"], _help("Whether turns begin with reasoning.")] = "auto"
-    max_length: Annotated[_Count | None, _help("Drop pairs with a longer turn. Default: the context.")] = None
+    max_length: Annotated[_Count | None, _help("Drop pairs with a longer turn. At most the context.")] = None
     max_dropped: Annotated[float, Meta(ge=0, le=1), _help("Stop if a larger share is dropped.")] = 0.05
 
     epochs: Annotated[_Count | None, _help("Default: 1, or as many as --max-steps takes.")] = None
@@ -58,22 +59,31 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
     """The recipe in a file, if there is one, with the flags laid over it."""
-    placeholders = dict.fromkeys(_NEEDED, "")
-    written: dict[str, Any] = {}
+    written: dict[str, Any] = dict.fromkeys(_NEEDED, "")
     if path is not None:
         setting = Setting.load(path)
-        written = dict(setting.read(dict))
-        if isinstance(written.get("perturbation"), str):
-            written["perturbation"] = [written["perturbation"]]
-        if isinstance(written.get("thinking"), bool):
-            written["thinking"] = "on" if written["thinking"] else "off"
-        setting.holding(placeholders | written).read(Recipe)
+        written |= setting.read(dict)
+        _read(setting.holding(written))  # on its own first, so that errors have their lines
         written |= _beside(path.parent, written)
-    recipe = Setting(placeholders | written | dict(flags), "the command line").read(Recipe)
+    recipe = _read(Setting(written | dict(flags), "the command line"))
     for key in _NEEDED:
         if not getattr(recipe, key):
             raise CiprError(f"--{key} is missing: give it as a flag, or as `{key}` in a recipe")
     return recipe
+
+
+def checked(recipe: Recipe) -> Recipe:
+    """Constructing a `Recipe` checks nothing."""
+    return _read(Setting(structs.asdict(recipe), "the recipe"))
+
+
+def _read(setting: Setting) -> Recipe:
+    values = {key: str(value) if isinstance(value, Path) else value for key, value in setting.value.items()}
+    if isinstance(values.get("perturbation"), str):
+        values["perturbation"] = [values["perturbation"]]
+    if isinstance(values.get("thinking"), bool):
+        values["thinking"] = "on" if values["thinking"] else "off"
+    return setting.holding(values).read(Recipe)
 
 
 def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:
@@ -81,7 +91,7 @@ def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:
     paths = {}
     for key in ("data", "out", "model", "divergence"):
         if value := written.get(key):
-            path = folder / Path(value).expanduser()
+            path = folder / expand_home(value)
             if key in ("data", "out") or path.is_dir() or ".py:" in value:
                 paths[key] = os.path.normpath(path)
     return paths

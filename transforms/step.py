@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from ..core.errors import CiprError, explain
-from ..core.linking import check_links
+from ..core.linking import check_calls, check_same_actions
 from ..core.records import Sample, Tool
 from ..core.schema import NameClash
 
@@ -42,8 +42,10 @@ def perturb(
             changed = step.apply(sample, context)
             if not isinstance(changed, Sample | None):
                 raise CiprError(f"returned {type(changed).__name__}, not a Sample or None")
+            if changed:
+                check_calls(changed)
             if changed and aligned:
-                check_links(sample, changed)
+                check_same_actions(sample, changed)
         except NameClash:
             changed = None
         except Exception as error:

@@ -59,9 +59,8 @@ class Notation(Syntax):
 
     def write_turn(self, message: Message) -> str:
         """What a model generates for an assistant turn."""
-        thought = f"{THINK}\n{message.reasoning}\n{END_THINK}\n\n" if message.reasoning else ""
         calls = self.write_calls(message.calls) if message.calls else ""
-        return thought + "\n".join(filter(None, (message.content, calls)))
+        return write_reasoning(message.reasoning) + "\n".join(filter(None, (message.content, calls)))
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Json]:
         """The conversation as plain system, user and assistant messages. Earlier reasoning is not shown."""
@@ -80,6 +79,10 @@ class Notation(Syntax):
             else:
                 chat.append({"role": role, "content": text})
         return chat
+
+
+def write_reasoning(reasoning: str) -> str:
+    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
 
 
 def _split_reasoning(text: str) -> tuple[str, str]:

@@ -39,8 +39,8 @@ class Pythonic(Notation):
 
     def find_calls(self, text: str, start: int) -> int:
         """Prose has brackets too: calls begin a line, with a name and a parenthesis."""
-        opening = _OPENING.search(text, start)
-        return opening.start(1) if opening else -1
+        opening = _OPENING.search(text[start:])
+        return start + opening.start(1) if opening else -1
 
     def read_calls(self, text: str, start: int, tools: Sequence[Tool]) -> tuple[list[Call], int]:
         calls, position = [], start + len(self.opener)

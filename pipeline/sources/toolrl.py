@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...core.chat import read_sample
@@ -53,12 +53,16 @@ def _texts(record: Json) -> list[str]:
 
 
 def _other_fields(record: Json) -> Json:
-    def without_texts(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {k: without_texts(v) for k, v in value.items() if k not in (*_TEXTS, "prompt", "ground_truth")}
+    """All but the texts, which the Parquet files hold twice."""
 
-    return dict(without_texts(record))
+    def without(fields: Json, keys: Collection[str]) -> Json:
+        return {key: value for key, value in fields.items() if key not in keys}
+
+    fields = without(record, ("prompt", *_TEXTS))
+    for key, texts in (("reward_model", ("ground_truth",)), ("extra_info", _TEXTS)):
+        if isinstance(fields.get(key), dict):
+            fields[key] = without(fields[key], texts)
+    return fields
 
 
 def _tools(listing: str) -> Iterator[Json]:

@@ -79,6 +79,29 @@ def test_a_flat_map_may_have_arguments_named_like_keywords():
     )
 
 
+@pytest.mark.parametrize(
+    ("given", "schema"),
+    [
+        ({"city": "string", "days": "int"}, obj({"city": {"type": "string"}, "days": {"type": "integer"}})),
+        ({"type": "object"}, {"type": "object"}),
+        (obj({"x": {"minLength": "3", "anyOf": []}}), obj({"x": {"x-minLength": "3", "x-anyOf": []}})),
+        (
+            obj({"x": {"$ref": "#c"}}) | {"$defs": {"C": {"$anchor": "c", "enum": [1]}}},
+            obj({"x": {"enum": [1]}}),
+        ),
+    ],
+)
+def test_other_dialects_become_valid_schemas(given, schema):
+    assert parameters(given) == schema
+    jsonschema.Draft202012Validator.check_schema(schema)
+
+
+def test_a_long_chain_of_refs_names_the_limit():
+    chain = {f"L{n}": {"items": {"items": {"$ref": f"#/$defs/L{n + 1}"}}} for n in range(400)}
+    with pytest.raises(CiprError, match="limit of 64 levels"):
+        parameters({"$ref": "#/$defs/L0", "$defs": chain | {"L400": {}}})
+
+
 def test_refs_cannot_expand_without_limit():
     levels = {f"L{n}": obj({k: {"$ref": f"#/$defs/L{n + 1}"} for k in "abcd"}) for n in range(25)}
     with pytest.raises(CiprError, match="limit of 32 MB"):
@@ -103,7 +126,11 @@ def test_refs_cannot_expand_without_limit():
         ),
         ({"messages": [assistant(weight=0.5)]}, "messages[0].weight should be 0 or 1"),
         ({"tools": [{"name": " "}]}, "tools[0].name is empty"),
-        ({"tools": [tool("f", x={"enum": 3})]}, "`enum` should be a list, but is a number (in argument /x)"),
+        (
+            {"tools": [tool("f", x={"required": 3})]},
+            "`required` should be a list, but is a number (in argument /x)",
+        ),
+        ({"tools": [{"name": "f", "parameters": {"city": "Oslo"}}]}, "neither a JSON Schema nor a map"),
         ({"tools": [tool("f", x={"$ref": "#/gone"})]}, "$ref '#/gone' points at no schema"),
         ({"tools": [tool("f")] * 5001}, "limit of 5,000"),
     ],

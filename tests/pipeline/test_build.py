@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from cipr.core import CiprError, Pair
 from cipr.pipeline import Dataset, build, cli, plan
 from cipr.pipeline.output import staging
-from cipr.transforms import Relabel
+from cipr.transforms import Relabel, Step
 from helpers import (
     DEMO,
     all_rows,
@@ -100,6 +100,26 @@ def test_prepare_changes_both_sides_and_keeps_the_original_names(tmp_path):
     assert called == {("function_01", "get_weather"), ("function_02", "get_weather")}
 
 
+def test_prepare_may_drop_tools_but_not_lose_the_called_one(tmp_path):
+    class Keep(Step):
+        name: str
+
+        def apply(self, sample, context):
+            return sample.replace(tools=tuple(t for t in sample.tools if t.name == self.name))
+
+    dataset = build_records(tmp_path, MANY, prepare=[Keep(name="get_weather")])
+    # The timer's argument would otherwise be donated to twins.
+    assert not any("How long" in row["perturbed_tools"] for row in all_rows(dataset))
+    with pytest.raises(CiprError, match="record 1: step keep: a called tool was removed"):
+        build_records(tmp_path, MANY, prepare=[Keep(name="set_timer")])
+
+
+def test_the_deepest_arguments_that_build_can_be_read_back(tmp_path):
+    deepest = {"function": {"name": "get_weather", "arguments": '{"x":' * 64 + "1" + "}" * 64}}
+    (row,) = all_rows(build_records(tmp_path, [record(messages=[user("Go."), assistant(deepest)])]))
+    assert Pair.from_row(row).to_row().items() <= row.items()
+
+
 def test_repeated_requests_share_a_split(tmp_path):
     records = MANY + [record(f" request  {n}") for n in range(60)]
     dataset = build_records(tmp_path, records, splits={"train": 0.75, "test": 0.25})
@@ -124,6 +144,8 @@ def test_every_record_is_accounted_for(tmp_path):
     write_jsonl(tmp_path / "in.jsonl", [*MANY, "", *bad, *imperfect, MANY[0]])
     (tmp_path / "m.yaml").write_text("sources: [in.jsonl]\nmax_rejects: 0.1\noutput: out")
 
+    trial = run("build", tmp_path / "m.yaml", "--dry-run")
+    assert "Would write:\n  twins: 63 rows" in trial.stdout and not (tmp_path / "out").exists()
     result = run("build", tmp_path / "m.yaml")
 
     assert "67 records from 1 file: 63 samples, 4 rejects" in result.stdout

@@ -144,16 +144,29 @@ def test_toolrl_text_that_does_not_parse_is_rejected(tmp_path, key, old, new, re
 @pytest.mark.parametrize("pattern", [".", "**/*"])
 def test_a_folder_or_glob_mixes_formats_and_never_reads_our_output(tmp_path, pattern, capsys):
     write_bfcl(tmp_path)
-    write_jsonl(tmp_path / "a/train.jsonl", [record()])
-    write_jsonl(tmp_path / "b/train.jsonl", [TOOLRL])
+    write_jsonl(tmp_path / "train.jsonl", [record()])
+    write_jsonl(tmp_path / "b/build.json", [{"not": "ours"}])
+    write_jsonl(tmp_path / "b/data/train.jsonl", [TOOLRL | {"usage": {"input": 3}}])
     (tmp_path / "m.yaml").write_text(f"sources: ['{pattern}']\noutput: out")
 
     first = build(tmp_path / "m.yaml").info
 
     sources = {file.source: file.format for file in first.inputs}
-    assert sources == {"BFCL_v4_simple_java": "bfcl", "a/train.jsonl": "openai", "b/train.jsonl": "toolrl"}
-    assert list(first.skipped_files) == ["m.yaml"] and "skipped m.yaml" in capsys.readouterr().err
-    assert build(tmp_path / "m.yaml").info == first
+    assert sources == {"BFCL_v4_simple_java": "bfcl", "train.jsonl": "openai", "data/train.jsonl": "toolrl"}
+    assert (
+        list(first.skipped_files) == ["b/build.json", "m.yaml"]
+        and "skipped m.yaml" in capsys.readouterr().err
+    )
+    again = build(tmp_path / "m.yaml")
+    assert again.info == first
+    assert '{"usage":{"input":3}}' in [row["meta"] for row in all_rows(again)]
+
+
+def test_a_data_file_that_is_cut_short_is_never_just_skipped(tmp_path):
+    write_jsonl(tmp_path / "in/a.jsonl", [record()])
+    (tmp_path / "in/b.json").write_text(json.dumps([record()] * 3)[:-20])
+    with pytest.raises(CiprError, match=r"b.json: .*cut short"):
+        rows_of(tmp_path / "in", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,10 @@ def test_the_objective_equals_the_plain_formula(policy, method):
         tokens += len(reply)
     read = [[action_distribution(policy, side) for side in (p.perturbed, p.canonical)] for p in batch]
     divergence = sum(consistency_kl(*sides) for sides in read) / 2 if method == "cipr" else torch.zeros(())
-    assert sum(loss for loss, _ in parts).item() == pytest.approx(
-        (total / tokens + 0.5 * divergence).item(), abs=1e-5
+    loss, expected = sum(loss for loss, _ in parts), total / tokens + 0.5 * divergence
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(
+        *(tiny.gradient(policy.model, value) for value in (loss, expected)), rtol=0, atol=1e-4
     )
     logged = sum(metrics.get("rescoring_kl", 0) for _, metrics in parts)
     assert logged == pytest.approx(divergence.item(), rel=1e-2, abs=0)

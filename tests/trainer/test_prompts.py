@@ -43,6 +43,8 @@ def encoder(template, notation="auto", thinking=False):
         ("smollm2", "hermes", False, "<tool_call>"),  # shows no tools
         ("lfm2", "hermes", False, "<tool_call>"),  # shows tools, but no calls
         ("gemma3", "hermes", False, "<tool_call>"),  # insists that roles alternate
+        ("gemma", "hermes", False, "<tool_call>"),  # has no system role
+        ("nemotron_3_nano", "qwen-xml", True, "<tool_call>"),  # omits empty reasoning
         (None, "hermes", False, "<tool_call>"),  # a base model
     ],
 )
@@ -56,12 +58,12 @@ def test_auto_trains_turns_that_parse_back(template, name, native, opener, think
     assert len(turns) == 3
     for turn in turns:
         assert "Start a countdown." in decode(turn.prompt)
-        assert decode(turn.completion).endswith(prompter.stop_token)
+        assert decode(turn.completion).endswith(prompter.template.stop_tokens[0])
         parsed = prompter.parse(decode(turn.completion), CONVERSATION.tools)
         assert parsed.calls == tuple(c.replace(id="", target=None) for c in turn.message.calls)
         assert parsed.content == turn.message.content
-        if turn.is_whole:
-            assert parsed.reasoning == (turn.message.reasoning if thinking else "")
+        assert turn.is_whole
+        assert parsed.reasoning == (turn.message.reasoning if thinking else "")
     assert "Wet." in decode(turns[1].prompt)
 
 
@@ -111,6 +113,27 @@ def test_with_no_call_the_gate_is_read_after_the_reasoning(template, notation):
     root = turn.choices[0].root
     assert root == turn.completion[: len(root)]
     assert made.prompter.tokenizer.decode(root).strip().endswith("</think>")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "olmo3_instruct", "mistral_medium_3_5"])
+def test_an_assistant_turn_may_follow_another(template):
+    made = encoder(template)
+    turns = [assistant(content="One moment."), assistant(call("get_weather", city="Oslo"))]
+    _, second = made.encode(sample(messages=[user("Go."), *turns]), decisions=True)
+    parsed = made.prompter.parse(made.prompter.tokenizer.decode(second.completion))
+    assert (parsed.content, len(parsed.calls)) == ("", 1)
+
+
+def test_reasoning_comes_before_the_call_where_a_template_shows_it_only_with_calls():
+    made = encoder("gemma4", thinking=True)
+    text = made.prompter.tokenizer.decode(made.encode(CONVERSATION, decisions=False)[0].completion)
+    assert text.index("First thought.") < text.index("get_weather")
+
+
+def test_a_template_that_leaves_out_a_call_is_refused_by_every_method():
+    source = sample(messages=[user("Go."), assistant(*[call("get_weather", city="a")] * 2)])
+    with pytest.raises(CiprError, match="leaves out a call"):
+        encoder("gptoss").encode(source, decisions=False)
 
 
 def test_text_that_a_template_leaves_out_is_noticed():

@@ -43,11 +43,6 @@ def plain_probability(model, tokenizer, prompt, lead, body, closing):
     return torch.stack(steps).double().prod() * probabilities[-1, closers].double().sum()
 
 
-def gradient(model, value):
-    parts = torch.autograd.grad(value, list(model.parameters()))
-    return torch.cat([part.flatten() for part in parts])
-
-
 @pytest.mark.parametrize("digits", ["split", "whole"])
 @pytest.mark.parametrize(
     ("architecture", "expected_pass"),
@@ -78,9 +73,11 @@ def test_values_and_gradients_equal_a_plain_pass_for_each_candidate(architecture
     assert chosen == [expected_pass]
     torch.testing.assert_close(read.double(), expected, rtol=0, atol=1e-4)
     weights = torch.linspace(-1, 2, len(read)).softmax(0)
-    expected_gradient = gradient(model, (weights * expected).sum())
+    expected_gradient = tiny.gradient(model, (weights * expected).sum())
     assert expected_gradient.abs().max() > 0.1
-    torch.testing.assert_close(gradient(model, (weights * read).sum()), expected_gradient, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        tiny.gradient(model, (weights * read).sum()), expected_gradient, rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +109,7 @@ def test_turns_read_together_score_as_they_do_alone(architecture, run):
     read, expected = torch.cat([reading.log_probs for reading in spoken]), torch.cat(expected)[:, 0]
     torch.testing.assert_close(read, expected, rtol=0, atol=1e-4)
     torch.testing.assert_close(
-        gradient(model, read.mean()), gradient(model, expected.mean()), rtol=0, atol=1e-4
+        tiny.gradient(model, read.mean()), tiny.gradient(model, expected.mean()), rtol=0, atol=1e-4
     )
     assert silent.log_probs.tolist() == silent.actions.gate[1:].tolist()
 
@@ -220,3 +217,24 @@ def test_a_real_model_reads_its_calls_in_one_pass():
         policy.choose_pass = lambda tree: rows_pass
         apart = action_distribution(policy, side)
     torch.testing.assert_close((together.gate, together.tools), (apart.gate, apart.tools), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "nemotron_3_nano"])
+def test_the_gate_is_read_where_a_call_and_a_reply_part(template):
+    """Nemotron's calls begin with a line break, and its replies do not."""
+    sides = [
+        sample(tools=[{"name": "f"}], messages=[user("Go."), turn])
+        for turn in (assistant(call("f")), assistant(content="No."))
+    ]
+    policy = Policy(tiny.model(num_hidden_layers=1), tiny.tokenizer(template=tiny.real_template(template)))
+    tiny.fit(policy, sides, until=0.4)
+    for side in sides:
+        assert 0.4 < action_distribution(policy, side).gate[0].exp() < 0.6
+
+
+def test_gradient_checkpointing_changes_nothing():
+    policy = Policy(tiny.model("qwen3.5"), tiny.tokenizer())
+    before = action_distribution(policy, PARALLEL).tools
+    policy.model.activation_checkpointing_enable()
+    policy.model.train()
+    torch.testing.assert_close(action_distribution(policy, PARALLEL).tools, before, rtol=0, atol=1e-4)

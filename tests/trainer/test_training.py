@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from click.testing import CliRunner
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,6 +15,7 @@ from cipr.pipeline import Dataset, build
 from cipr.trainer import Policy, Recipe, action_distribution, cli, train
 from cipr.trainer.data import Pairs
 from cipr.trainer.recipe import load_recipe
+from cipr.trainer.validation import validate
 from helpers import (
     DEMO,
     ROOT,
@@ -116,6 +116,38 @@ def test_the_methods_differ_and_a_run_repeats_exactly(recipe, tmp_path):
     )
     assert ["rescoring_kl" in line for line in logged.values()] == [False, False, True, True]
     assert torch.equal(trained["cipr"], trained["cipr again"])
+    assert not torch.equal(trained["standard"], trained["multi"])
+
+
+def test_validation_counts_right_and_wrong_choices(tmp_path):
+    pairs = Pairs(build_records(tmp_path, [record()]), ["twins"], "train")
+    (pair,) = pairs
+    twin = next(tool.name for tool in pair.perturbed.tools if tool.origin.role == "twin")
+    misled = pair.perturbed.replace(
+        messages=(pair.perturbed.messages[0], Message("assistant", calls=(Call(twin, {}),)))
+    )
+    policy = tiny.fit(Policy(tiny.model(), tiny.tokenizer()), [pair.canonical, misled], until=0.9)
+
+    measured = validate(policy, pairs)
+
+    assert [measured[f"{name}_accuracy"] for name in ("canonical", "perturbed", "gate")] == [1, 0, 1]
+    assert measured["twin_mass"] > 0.9 and measured["rescoring_kl"] > 2
+
+
+def test_dropout_adds_no_disagreement(recipe, tmp_path):
+    data = build_records(tmp_path, [record()], perturbations={"same": []}).folder
+    source = tiny.save(tmp_path / "model")
+    tiny.model(attention_dropout=0.5).save_pretrained(source)
+    (tmp_path / "mine.py").write_text(
+        "def gap(log_p, log_q): return (log_p.clamp_min(-20) - log_q.clamp_min(-20)).abs().sum(-1)"
+    )
+    train(recipe(data=data, model=source, notation="pythonic", divergence=f"{tmp_path}/mine.py:gap"))
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["rescoring_kl"] == 0
+
+
+def test_a_recipe_made_in_python_is_checked(recipe):
+    with pytest.raises(CiprError, match=r"method: unknown value 'cirp'. Did you mean 'cipr'"):
+        train(recipe(method="cirp"))
 
 
 def test_a_users_divergence_is_used(recipe, tmp_path):
@@ -139,9 +171,16 @@ def test_other_work_is_not_overwritten(recipe, tmp_path, model):
     before = contents(tmp_path / "run")
     with pytest.raises(CiprError, match="pass --overwrite"):
         train(recipe())
-    assert contents(tmp_path / "run") == before
-    with pytest.raises(CiprError, match="did not write"):
-        train(recipe(out=model, overwrite=True))
+    with pytest.raises(CiprError, match="unfinished holds the last good state"):
+        train(recipe(overwrite=True, learning_rate=1e38, weight_decay=1e3))
+    assert before.items() <= contents(tmp_path / "run").items()
+    train(recipe(overwrite=True, max_steps=1))
+    assert contents(tmp_path / "run").keys() == before.keys()
+    assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 1
+
+    for folder in (model, write_jsonl(tmp_path / "mine/validation.jsonl", [record()]).parent):
+        with pytest.raises(CiprError, match="did not write"):
+            train(recipe(out=folder, overwrite=True))
 
 
 @pytest.mark.parametrize("steps", [1, 5])
@@ -168,7 +207,8 @@ def test_a_pair_that_the_template_refuses_is_counted(recipe, tmp_path):
     data = str(build_records(tmp_path, [record(), parallel]).folder)
     llama = tiny.save(tmp_path / "llama", template=tiny.real_template("llama3_2"))
     with pytest.raises(
-        CiprError, match="1 left out: the chat template refuses: This model only supports single"
+        CiprError,
+        match="1 dropped, such as in:2:0: the chat template refuses: This model only supports single",
     ):
         train(recipe(data=data, model=llama))
 
@@ -298,7 +338,6 @@ def test_training_imports_no_data_science_stack(model, data, tmp_path):
 def test_bf16_stays_close_to_fp32(recipe, tmp_path, precision, architecture, capsys):
     source, losses = tiny.save(tmp_path / "model", architecture), []
     for name in ("fp32", precision):
-        AcceleratorState._reset_state(reset_partial_state=True)
         train(recipe(model=source, precision=name, out=str(tmp_path / name), validation_size=0))
         losses.append(read_jsonl(tmp_path / name / "metrics.jsonl")[1]["loss"])
     assert " in bf16." in capsys.readouterr().err

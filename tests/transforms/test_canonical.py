@@ -95,13 +95,15 @@ def test_a_shared_name_means_the_first_tool_whose_arguments_fit(same_name, label
             "Use `function_03`, 'function_03', \"function_03\" or `function_03(x)`",
         ),
         ("math.sum. Or math.sum.all", "function_04. Or math.sum.all"),
+        (r'functions.get_user, "a\nget_user"', r'functions.function_01, "a\nfunction_01"'),
+        ("list-files, not list-files-all", "function_07, not list-files-all"),
         ("请调用get_user工具", "请调用function_01工具"),
         ("function_01 and function_05", "function_05 and function_05"),
         ("'Lap Times' or Lap Times", "'function_06' or Lap Times"),
     ],
 )
 def test_mentions(before, after):
-    names = ["get_user", "get_user_id", "sort", "math.sum", "function_01", "Lap Times"]
+    names = ["get_user", "get_user_id", "sort", "math.sum", "function_01", "Lap Times", "list-files"]
     result = Canonicalize().apply(sample(tools=[tool(name) for name in names], messages=[user(before)]))
     assert result.messages[0].content == (after or before)
 

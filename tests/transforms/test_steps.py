@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 from cipr.core import CiprError, Tool
-from cipr.transforms import AddTwins, Relabel, ShuffleArguments, ShuffleTools, Step, perturb
+from cipr.transforms import AddTwins, Canonicalize, Relabel, ShuffleArguments, ShuffleTools, Step, perturb
 from cipr.transforms.twins import INFERIOR
-from helpers import TWINS, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
+from helpers import SHADE, TWINS, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
 SEARCH = tool("search", "Finds pages.", query=text("What to find."), site=text("Where to look."))
 
@@ -25,7 +25,7 @@ def test_a_twin_lacks_an_argument_that_the_call_needs():
             {"original": None, "canonical": None, "perturbed": "/arg_02"},
             {"original": "/site", "canonical": "/arg_02", "perturbed": None},
         ]
-        assert twins_of(pair.perturbed)[0].parameters["properties"]["arg_02"] == text("Shade of emulsion.")
+        assert twins_of(pair.perturbed)[0].parameters["properties"]["arg_02"] == SHADE
 
 
 def test_with_real_names_the_donated_argument_brings_its_own():
@@ -38,6 +38,9 @@ def test_with_real_names_the_donated_argument_brings_its_own():
     [
         (text("What to find."), [call("search", query="x"), call("search")]),  # the twin could make one call
         (text("What to find.") | {"default": "x"}, [call("search", query="x")]),
+        (text("What to find."), [call("search", query="")]),
+        (text("What to find."), [call("search", query="red")]),  # the donor's argument takes the value
+        (text("What to find. Optional."), [call("search", query="x")]),  # the donor's would look different
         (text("A shade to find."), [call("search", query="x")]),  # the donor's argument might stand in
     ],
 )
@@ -65,6 +68,12 @@ def test_add_twins_alone_gives_nothing_away_by_label_or_position():
     firsts = Counter((p.perturbed.tools[0].name, p.perturbed.tools[0].origin.role) for p in pairs)
     assert set(firsts) == {("function_01", "same"), ("function_01", "twin")}
     assert 160 < firsts["function_01", "twin"] < 240
+
+
+def test_twins_of_a_shared_name_share_one_too():
+    source = Canonicalize(same_name="share").apply(sample(tools=[WEATHER, WEATHER]))
+    seen = {tuple(t.name for t in twins_of(AddTwins().apply(source, context(seed)))) for seed in range(20)}
+    assert seen == {("function_01",) * 2, ("function_02",) * 2}
 
 
 def test_every_reference_follows_the_right_tool():
@@ -115,7 +124,7 @@ def test_a_step_that_cannot_apply_is_named():
         (lambda s: s.replace(tools=s.tools * 2), "offered twice"),
         (lambda s: s.replace(tools=tuple(t.replace(name=t.name + "x") for t in s.tools)), "cipr.core.rename"),
         (lambda s: s.replace(tools=(*s.tools, s.tools[0].imitation("twin"))), "name of a right tool"),
-        (lambda s: s.replace(messages=s.messages[:1]), "calls no longer"),
+        (lambda s: s.replace(messages=s.messages[:1]), "no longer call the same"),
         (lambda s: s.tools, "returned tuple"),
         (lambda s: 1 / 0, r"ZeroDivisionError.*test_steps.py, line \d+"),
     ],
