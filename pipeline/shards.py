@@ -101,12 +101,14 @@ class _Sides:
             canonical = self.canonical[perturbation.canonicalize]
             for variant in range(self.plan.manifest.variants):
                 perturbed, skipped = self._run(canonical, name, variant)
-                row = Pair(canonical, perturbed).to_row()
-                row |= {"id": f"{self.sample_id}:{variant}", "sample_id": self.sample_id, "variant": variant}
-                row |= {
+                row = {
+                    "id": f"{self.sample_id}:{variant}",
+                    "sample_id": self.sample_id,
                     "source": self.file.name,
                     "source_id": self.source_id,
+                    "variant": variant,
                     "skipped": self.skipped + skipped,
+                    **Pair(canonical, perturbed).to_row(),
                 }
                 yield name, row
 

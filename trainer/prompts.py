@@ -66,6 +66,11 @@ class Prompter:
 
     def parse(self, output: str, tools: Sequence[Tool] = ()) -> Message:
         """The turn in a model's output, decoded with its special tokens."""
+        if not self._can_parse:
+            raise CiprError("calls in this model's own syntax cannot be parsed: choose a notation")
+        return self._parse(output, tools)
+
+    def _parse(self, output: str, tools: Sequence[Tool]) -> Message:
         text, (opening, closing) = self.template.without_ending(output).lstrip(), self._reasoning_tags
         if text.startswith(opening):
             text = THINK + text.removeprefix(opening).replace(closing, END_THINK, 1)
@@ -74,6 +79,16 @@ class Prompter:
     def _shown(self, messages: Sequence[Message]) -> list[Message]:
         shown = [message if self.thinking else message.replace(reasoning="") for message in messages]
         return shown or [Message("system")]  # templates refuse an empty conversation
+
+    @functools.cached_property
+    def _can_parse(self) -> bool:
+        """Otherwise a call might pass for a reply."""
+        turn = PROBE_REPLY.replace(content="", calls=PROBE_CALLS[:1])
+        text = self.completion(self.prompt(PROBE_HISTORY, PROBE_TOOLS), PROBE_HISTORY, PROBE_TOOLS, turn)
+        try:
+            return self._parse(text, PROBE_TOOLS).calls == (PROBE_CALLS[0].replace(id=""),)
+        except CiprError:
+            return False
 
     @functools.cached_property
     def _reasoning_tags(self) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from ..core.errors import CiprError, explain
+from ..core.jsontext import dumps
 from ..core.linking import check_calls, check_same_actions
 from ..core.records import Sample, Tool
 from ..core.schema import NameClash
@@ -39,9 +40,8 @@ def perturb(
     skipped = []
     for step in steps:
         try:
-            changed = step.apply(sample, context)
-            if not isinstance(changed, Sample | None):
-                raise CiprError(f"returned {type(changed).__name__}, not a Sample or None")
+            is_ours = type(step).__module__.startswith(f"{__package__}.")
+            changed = step.apply(sample, context) if is_ours else _apply_watched(step, sample, context)
             if changed:
                 check_calls(changed)
             if changed and aligned:
@@ -55,3 +55,16 @@ def perturb(
         else:
             sample = changed
     return sample, skipped
+
+
+def _apply_watched(step: Step, sample: Sample, context: Context) -> Sample | None:
+    def shared_dicts() -> str:
+        return dumps([[tool.parameters for tool in sample.tools], sample.messages, sample.answers])
+
+    before = shared_dicts()
+    changed = step.apply(sample, context)
+    if not isinstance(changed, Sample | None):
+        raise CiprError(f"returned {type(changed).__name__}, not a Sample or None")
+    if shared_dicts() != before:
+        raise CiprError("changed a dict in place, and so the canonical side too: change a copy")
+    return changed

@@ -1,5 +1,6 @@
 """The syntax of a model's own chat template, learned from how it writes known calls."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -35,22 +36,16 @@ class Framed(Syntax):
         self.opener = opener[0]
         self.middle = "(" if rest.startswith("(") else rest.partition("{")[0]
         self.between = self.tail = ""
-        try:
-            arguments, end = self._arguments(rest, len(self.middle))
-            self.tail = rest[end:]
+        with contextlib.suppress(CiprError):  # arguments in some other syntax
+            self.tail = rest[self._arguments(rest, len(self.middle))[1] :]
             if len(calls) > 1:
                 self.between, _, rest = self.tail.partition(calls[1].name)
                 self.tail = rest[self._arguments(rest, len(self.middle))[1] :]
-            self.is_readable = bool(self.middle) and arguments == calls[0].arguments
-        except CiprError:
-            self.is_readable = False
 
     def spell(self, name: str) -> str:
         return super().spell(name) if self.lead.endswith('"') else name
 
     def read_calls(self, text: str, start: int, tools: Sequence[Tool]) -> tuple[list[Call], int]:
-        if not self.is_readable:
-            raise CiprError("calls in this model's own syntax cannot be parsed: choose a notation")
         names = {self.spell(tool.name): tool.name for tool in tools}
         calls, position = [], after(self.lead, text, start)
         while (end := text.find(self.middle, position)) > position:

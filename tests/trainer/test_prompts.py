@@ -91,10 +91,11 @@ def test_an_inferred_syntax_parses_parallel_calls(template):
     assert [c.arguments["city"] for c in parsed.calls] == ["a", "b", "c"]
 
 
-def test_a_syntax_that_we_cannot_parse_still_trains():
-    made = encoder("glm4_7")
+@pytest.mark.parametrize(("template", "lead"), [("glm4_7", "<tool_call>"), ("gptoss", "to=functions")])
+def test_a_syntax_that_we_cannot_parse_still_trains(template, lead):
+    made = encoder(template, thinking=True)
     (turn,) = made.encode(sample(), decisions=True)
-    assert made.prompter.tokenizer.decode(turn.choices[1].root).endswith("<tool_call>")
+    assert lead in made.prompter.tokenizer.decode(turn.choices[1].root)
     with pytest.raises(CiprError, match="choose a notation"):
         made.prompter.parse(made.prompter.tokenizer.decode(turn.completion))
 

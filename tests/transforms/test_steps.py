@@ -126,6 +126,7 @@ def test_a_step_that_cannot_apply_is_named():
         (lambda s: s.replace(tools=(*s.tools, s.tools[0].imitation("twin"))), "name of a right tool"),
         (lambda s: s.replace(messages=s.messages[:1]), "no longer call the same"),
         (lambda s: s.tools, "returned tuple"),
+        (lambda s: s.tools[0].parameters.update(title="x"), "in place"),
         (lambda s: 1 / 0, r"ZeroDivisionError.*test_steps.py, line \d+"),
     ],
 )
