@@ -7,6 +7,7 @@ a small part of the cost of full validation.
 from typing import Any
 
 from .jsontext import Json
+from .schema import type_names
 
 UNDECLARED = "an undeclared argument"
 MISSING = "a required argument missing"
@@ -28,7 +29,7 @@ def violations(value: Any, schema: Any) -> set[str]:
     if not isinstance(schema, dict):
         return set()
     found = set()
-    if "type" in schema and not _has_type(value, schema["type"]):
+    if "type" in schema and not _has_type(value, type_names(schema)):
         found.add(WRONG_TYPE)
     if "enum" in schema and not any(_equal(value, member) for member in schema["enum"]):
         found.add(NOT_IN_ENUM)
@@ -56,9 +57,9 @@ def _object_violations(value: Json, schema: Json) -> set[str]:
     return found.union(*(violations(child, properties.get(name)) for name, child in value.items()))
 
 
-def _has_type(value: Any, allowed: str | list[str]) -> bool:
+def _has_type(value: Any, allowed: list[str]) -> bool:
     names = _TYPES[int if isinstance(value, float) and value.is_integer() else type(value)]
-    return any(name in names for name in ([allowed] if isinstance(allowed, str) else allowed))
+    return any(name in names for name in allowed)
 
 
 def _equal(value: Any, member: Any) -> bool:

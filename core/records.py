@@ -90,6 +90,9 @@ class Sample(Record, frozen=True):
     def calls(self) -> Iterator[Call]:
         return (call for message in self.messages for call in message.calls)
 
+    def reference_indices(self) -> list[int]:
+        return [index for index, message in enumerate(self.messages) if message.is_reference]
+
     def undeclared_names(self) -> set[str]:
         """What the conversation calls without offering it."""
         return {call.name for call in self.calls() if call.target is None}

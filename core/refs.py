@@ -62,17 +62,14 @@ class _Inliner:
 
     def target(self, ref: str) -> Json:
         node: Any = self.root
-        if ref[1:2] not in ("", "/"):
-            node = next((found for found, _ in walk(node) if found.get("$anchor") == ref[1:]), None)
-            return self._schema(node, ref)
         try:
-            for key in from_pointer(unquote(ref[1:])):
-                node = node[int(key)] if isinstance(node, list) else node[key]
+            if ref[1:2] in ("", "/"):
+                for key in from_pointer(unquote(ref[1:])):
+                    node = node[int(key)] if isinstance(node, list) else node[key]
+            else:
+                node = next((found for found, _ in walk(node) if found.get("$anchor") == ref[1:]), None)
         except (LookupError, TypeError, ValueError):
             node = None
-        return self._schema(node, ref)
-
-    def _schema(self, node: object, ref: str) -> Json:
         if isinstance(node, bool):
             return {} if node else {"not": {}}
         if not isinstance(node, dict):

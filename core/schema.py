@@ -104,6 +104,12 @@ def renamable(schema: Json) -> list[ArgumentPath]:
     return [p for p in paths if not any(p[:n] in fixed for n in range(len(p)))] if fixed else paths
 
 
+def type_names(schema: Json) -> list[str]:
+    """A schema's `type`, which may be one name, several or absent."""
+    given = schema.get("type", [])
+    return [given] if isinstance(given, str) else list(given)
+
+
 def listed_values(schema: Json) -> set[str]:
     """The strings that a schema names as values."""
     return {

@@ -20,13 +20,16 @@ from .encoding import Encoder, trained_turns
 class Survey:
     """What became of a split's pairs, and the sizes in tokens of those kept."""
 
-    pairs: int = 0
     dropped: Counter[str] = field(default_factory=Counter)  # by cause
     examples: dict[str, str] = field(default_factory=dict)  # a row's id for each cause
     graded_only: int = 0  # accept any call, and so have nothing to teach
     turns_with_hidden_text: int = 0
     lengths: list[int] = field(default_factory=list)  # of each pair's longest turn, prompt included
     trained_tokens: list[int] = field(default_factory=list)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.lengths) + self.dropped.total() + self.graded_only
 
     def __str__(self) -> str:
         parts = [f"{len(self.lengths):,} of {counted(self.pairs, 'pair')}"]
@@ -79,7 +82,6 @@ class Pairs:
 
     def _measure(self, row: int, encoder: Encoder, max_length: int | None) -> bool:
         survey, pair = self.survey, self._pair(row)
-        survey.pairs += 1
         try:
             canonical = encoder.encode(pair.canonical, decisions=False)
             turns = canonical + encoder.encode(pair.perturbed, decisions=False)

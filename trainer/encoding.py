@@ -40,7 +40,7 @@ class _Fork(NamedTuple):
 
 def trained_turns(sample: Sample) -> list[int]:
     """The indices of the reference turns, less one that accepts any call and so has nothing to teach."""
-    indices = [index for index, message in enumerate(sample.messages) if message.is_reference]
+    indices = sample.reference_indices()
     return indices[:-1] if sample.answers and sample.answers.expect == "any" else indices
 
 

@@ -104,7 +104,7 @@ def action_distribution(policy: Policy, sample: Sample, turn: int = -1) -> Actio
     """
     if not sample.messages or sample.messages[-1].role != "assistant":
         sample = sample.replace(messages=(*sample.messages, Message("assistant")))
-    references = [index for index, message in enumerate(sample.messages) if message.is_reference]
+    references = sample.reference_indices()
     if not -len(references) <= turn < len(references):
         raise CiprError(f"there is no turn {turn}: the sample has {len(references)} reference turns")
     (reading,) = policy.read(sample, [policy.encoder.turn(sample, references[turn], decisions=True)])

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.conformance import violations
 from ..core.jsontext import Json
 from ..core.records import Tool
-from ..core.schema import ArgumentRenaming, declared, renamable, rewrite, walk
+from ..core.schema import ArgumentRenaming, declared, renamable, rewrite, type_names, walk
 from .labels import ARGUMENT, is_label
 from .step import Context
 
@@ -61,8 +61,7 @@ def _needed(schema: Json, used: Uses | None) -> Uses:
             is_needed = key in used and all(
                 v not in (None, "", [], {}, node.get("default")) for v in used[key]
             )
-        kinds = node.get("type", [])
-        typical = [_EXAMPLES.get(kind) for kind in ([kinds] if isinstance(kinds, str) else kinds)]
+        typical = [_EXAMPLES.get(kind) for kind in type_names(node)]
         if is_needed and (values := typical + (used[key] if used else [])):
             needed[key] = values
     return needed

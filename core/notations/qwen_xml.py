@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import CiprError
 from ..jsontext import loads, spaced
 from ..records import Call, Tool
-from ..schema import walk
+from ..schema import type_names, walk
 from .base import Notation, after
 
 _FUNCTION = re.compile(r"\s*<function=([^\n]*?)>(?=\s*<(?:parameter=|/function>))")
@@ -47,14 +47,13 @@ class QwenXml(Notation):
         arguments, end = {}, function.end()
         while parameter := _PARAMETER.match(text, end):
             key, end = parameter[1], parameter.end()
-            kinds = [node["type"] for node, path in walk(schema) if path == (key,) and "type" in node]
-            arguments[key] = _value(parameter[2], kinds)
+            types = {name for node, path in walk(schema) if path == (key,) for name in type_names(node)}
+            arguments[key] = _value(parameter[2], types)
         return [Call(function[1], arguments)], after("</tool_call>", text, after("</function>", text, end))
 
 
-def _value(text: str, kinds: list[str | list[str]]) -> Any:
+def _value(text: str, types: set[str]) -> Any:
     """Strings are not quoted, so only the schema tells "7" from 7."""
-    types = {name for kind in kinds for name in ([kind] if isinstance(kind, str) else kind)}
     if text == "None" and "null" in types:
         return None
     if types - {"null"} == {"string"}:

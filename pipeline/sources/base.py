@@ -30,7 +30,7 @@ class Format(ABC):
     def read(self, record: Json) -> Sample:
         """The record up to its last reference turn, with its imperfections noted."""
         sample = self.convert(record)
-        references = [index for index, message in enumerate(sample.messages) if message.is_reference]
+        references = sample.reference_indices()
         if not references:
             raise CiprError("no assistant turn to learn from")
         if references[-1] + 1 < len(sample.messages):
