@@ -1,7 +1,8 @@
-"""Samples, pairs and notations. Nothing here reads or writes a file."""
+"""Samples, pairs, notations and grading. Nothing here reads or writes a file."""
 
 from .chat import read_sample
 from .errors import CiprError
+from .grading import Grade, grade
 from .notations import NOTATIONS, Notation
 from .pairs import Pair
 from .records import Call, Message, Sample, Tool
@@ -11,11 +12,13 @@ __all__ = [
     "NOTATIONS",
     "Call",
     "CiprError",
+    "Grade",
     "Message",
     "Notation",
     "Pair",
     "Sample",
     "Tool",
+    "grade",
     "read_sample",
     "rename",
 ]

@@ -1,6 +1,7 @@
 """Tying each call to its tool, so that the tie outlasts any renaming."""
 
 import itertools
+from collections.abc import Sequence
 
 from .conformance import violations
 from .errors import CiprError
@@ -21,25 +22,37 @@ def anchor(sample: Sample) -> Sample:
     return link_calls(sample.replace(tools=tuple(map(anchored, sample.tools))))
 
 
+def as_sent(sample: Sample) -> Sample:
+    """The sample as a server would read it: with no answers, and no roles or origins."""
+    tools = tuple(tool.replace(origin=Origin()) for tool in sample.tools)
+    messages = (
+        m.replace(calls=tuple(call.replace(target=None) for call in m.calls)) for m in sample.messages
+    )
+    return anchor(Sample(tuple(messages), tools, meta=sample.meta))
+
+
+def best_fit(call: Call, namesakes: Sequence[Tool]) -> Tool:
+    """A shared name means the first tool whose arguments fit."""
+
+    def misfit(tool: Tool) -> tuple[int, int]:
+        names = {path[0] for path in declared(tool.parameters)}
+        return len(call.arguments.keys() - names), len(violations(call.arguments, tool.parameters))
+
+    return namesakes[0] if len(namesakes) == 1 else min(namesakes, key=misfit)
+
+
 def link_calls(sample: Sample) -> Sample:
-    """Give each call a target by its name. A shared name means the first tool whose arguments fit."""
+    """Give each call a target by its name."""
     bearers: dict[str, list[Tool]] = {}
     for tool in sorted(sample.targets().values(), key=lambda tool: tool.origin.position or 0):
         bearers.setdefault(tool.name, []).append(tool)
-
-    def misfit(call: Call, tool: Tool) -> tuple[int, int]:
-        names = {path[0] for path in declared(tool.parameters)}
-        return len(call.arguments.keys() - names), len(violations(call.arguments, tool.parameters))
 
     def linked(calls: tuple[Call, ...]) -> tuple[Call, ...]:
         return tuple(call if call.target is not None else link(call) for call in calls)
 
     def link(call: Call) -> Call:
         tools = bearers.get(call.name)
-        if not tools:
-            return call
-        tool = tools[0] if len(tools) == 1 else min(tools, key=lambda tool: misfit(call, tool))
-        return call.replace(target=tool.origin.position)
+        return call.replace(target=best_fit(call, tools).origin.position) if tools else call
 
     answers = sample.answers and sample.answers.replace(
         alternatives=tuple(map(linked, sample.answers.alternatives)), types=linked(sample.answers.types)

@@ -119,10 +119,10 @@ def _write_answers(answers: Answers) -> Json:
         "alternatives": [written(calls) for calls in answers.alternatives],
         "language": answers.language,
         "types": written(answers.types),
-    }
+    } | ({} if answers.rules == "bfcl" else {"rules": answers.rules})
 
 
 def _read_answers(written: Json) -> Answers:
     alternatives = tuple(tuple(Call(**call) for call in calls) for calls in written["alternatives"])
     types = tuple(Call(**call) for call in written["types"])
-    return Answers(written["expect"], alternatives, written["language"], types)
+    return Answers(written["expect"], alternatives, written["language"], types, written.get("rules", "bfcl"))

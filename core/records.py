@@ -9,11 +9,13 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
+from .errors import CiprError
 from .jsontext import Json
 
 # The keys that lead to an argument. Array levels are skipped.
 ArgumentPath = tuple[str, ...]
 Role = Literal["same", "twin", "decoy", "duplicate", "distractor"]
+OMITTABLE = ""  # among an argument's accepted values, it means "may be left out"
 
 
 class Record(Struct, frozen=True):
@@ -67,7 +69,7 @@ class Answers(Record, frozen=True):
     """What a source accepts for the last turn, where that is more than the reference itself.
 
     Both `alternatives` and `types` are written as calls, so that they are renamed as calls are. In an
-    alternative each argument holds the list of its accepted values, where "" means "may be left out".
+    alternative each argument holds the list of its accepted values.
     In `types` each holds the source's own names for its type and then for its items' type.
     """
 
@@ -75,6 +77,7 @@ class Answers(Record, frozen=True):
     alternatives: tuple[tuple[Call, ...], ...] = ()
     language: str = "python"
     types: tuple[Call, ...] = ()
+    rules: Literal["bfcl", "exact"] = "bfcl"
 
 
 class Sample(Record, frozen=True):
@@ -92,6 +95,20 @@ class Sample(Record, frozen=True):
 
     def reference_indices(self) -> list[int]:
         return [index for index, message in enumerate(self.messages) if message.is_reference]
+
+    def reference_index(self, turn: int) -> int:
+        """Where a turn stands in `messages`. Turns count the references, from 0 or back from -1."""
+        indices = self.reference_indices()
+        if not -len(indices) <= turn < len(indices):
+            raise CiprError(f"there is no turn {turn}: the sample has {len(indices)} reference turns")
+        return indices[turn]
+
+    def called_tools(self) -> list[Tool]:
+        """The tools that a reference turn or an accepted answer calls, in the order on offer."""
+        turns = [message.calls for message in self.messages if message.is_reference]
+        turns += self.answers.alternatives if self.answers else ()
+        called = {call.target for calls in turns for call in calls}
+        return [tool for target, tool in self.targets().items() if target in called]
 
     def undeclared_names(self) -> set[str]:
         """What the conversation calls without offering it."""

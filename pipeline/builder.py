@@ -20,8 +20,10 @@ from .inputs import Input, find_inputs
 from .manifest import Manifest, load_manifest
 from .output import CARD, REJECTS, commit, staging
 from .plan import Plan, make_plan
-from .shards import SliceResult, build_slice
+from .shards import SliceResult, Task, build_slice
 from .store import INDEX, BuildInfo, Config, Counts, Dataset, InputFile
+
+_ROWS_WORTH_A_PROCESS = 2000
 
 
 def build(
@@ -52,7 +54,7 @@ def build(
             cipr_version=importlib.metadata.version("cipr-toolkit"),
             manifest=parsed.resolved,
             limit=limit,
-            counts=_count(plan, results, stage / REJECTS),
+            counts=_count(plan, results[: len(plan.slices)], stage / REJECTS),  # later tasks read them again
             configs={name: _config(parsed, name, results) for name in parsed.perturbations},
             inputs=_describe_inputs(inputs, plan),
             skipped_files=skipped_files,
@@ -65,16 +67,24 @@ def build(
     return Dataset(folder)
 
 
+def _tasks(plan: Plan, workers: int) -> list[Task]:
+    """Where slices are too few to occupy the workers, their perturbations are shared out as well."""
+    names, slices = tuple(plan.manifest.perturbations), range(len(plan.slices))
+    rows = plan.records * len(names) * plan.manifest.variants
+    shares = max(1, min(len(names), workers // len(slices), rows // _ROWS_WORTH_A_PROCESS))
+    return [Task(index, names[share::shares]) for share in range(shares) for index in slices]
+
+
 def _build_slices(plan: Plan, stage: Path, workers: int) -> list[SliceResult]:
-    indices = range(len(plan.slices))
-    with progress("Building", sum(span.count for spans in plan.slices for span in spans)) as advance:
-        if min(workers, len(indices)) == 1:
-            return [build_slice(plan, index, stage, advance) for index in indices]
+    tasks = _tasks(plan, workers)
+    with progress("Building", plan.records * len(tasks) // len(plan.slices)) as advance:
+        if min(workers, len(tasks)) == 1:
+            return [build_slice(plan, task, stage, advance) for task in tasks]
         results = []
         # Not forked: Arrow's threads do not survive it.
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             try:
-                for result in pool.map(functools.partial(build_slice, plan, folder=stage), indices):
+                for result in pool.map(functools.partial(build_slice, plan, folder=stage), tasks):
                     results.append(result)
                     advance(result.samples + result.rejects)
             except BrokenProcessPool:

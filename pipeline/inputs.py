@@ -40,6 +40,8 @@ def find_inputs(manifest: Manifest) -> tuple[list[Input], dict[str, str]]:
             for pattern in ([source.path] if isinstance(source.path, str) else source.path)
             for file in _match(pattern, source, manifest.folder, skipped)
         ]
+        companions = {path for file in found for path in file.reader().companions()}
+        found = [file for file in found if file.path not in companions]
         for file in found:
             if inputs.setdefault(file.path.resolve(), file) is not file:
                 raise CiprError(f"{file.shown} is matched by more than one path of `sources`")

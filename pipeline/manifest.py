@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,12 +18,14 @@ from ..support.plugins import load_object
 from ..support.settings import Setting
 from ..transforms import STEPS, Canonicalize, Step
 from .sources import FORMATS
+from .suites import SUITES
 
 VERSION = 1
 _DEFAULTS = {
     "splits": {"train": 1.0},
     "prepare": [],
     "canonicalize": True,
+    "suite": [],
     "perturbations": {"twins": ["add_twins", "relabel", "shuffle_tools", "shuffle_arguments"]},
 }
 _Text = Annotated[str, Meta(min_length=1)]
@@ -44,7 +46,8 @@ class _Written(Struct):
     splits: Any
     prepare: Any
     canonicalize: Any
-    perturbations: Annotated[dict[str, Any], Meta(min_length=1)]
+    perturbations: dict[str, Any]
+    suite: Any
     version: int = VERSION
     seed: int = 0
     variants: Annotated[int, Meta(ge=1)] = 1
@@ -102,9 +105,12 @@ def parse_manifest(root: Setting, folder: Path) -> Manifest:
     prepare, prepare_resolved = _steps(root["prepare"], folder)
     canonicalize = _canonicalize(root["canonicalize"])
 
+    listed = {name: root["perturbations"][name] for name in written.perturbations}
+    listed |= {name: setting for name, setting in _suites(root["suite"]) if name not in listed}
+    if not listed:
+        raise root["perturbations"].error("list at least one, or name a `suite`")
     perturbations, perturbations_resolved = {}, {}
-    for name in written.perturbations:
-        setting = root["perturbations"][name]
+    for name, setting in listed.items():
         if name == "original" or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
             raise setting.error("use letters, digits, _ and -, and any name but 'original'")
         is_short = not isinstance(setting.value, Mapping)
@@ -157,6 +163,26 @@ def _splits(setting: Setting) -> dict[str, float]:
     if not math.isclose(sum(splits.values()), 1, abs_tol=1e-6):
         raise setting.error(f"the shares should add up to 1, not {sum(splits.values()):g}")
     return splits
+
+
+def _suites(setting: Setting) -> Iterator[tuple[str, Setting]]:
+    """The perturbations of one suite, a list of them, or a map from them to options for their steps."""
+    is_map = isinstance(setting.value, Mapping)
+    names = [setting.value] if isinstance(setting.value, str) else setting.read(dict if is_map else list[str])
+    for suite in names:
+        if suite not in SUITES:
+            raise setting.error(f"unknown suite {suite!r}. {suggest(suite, SUITES)}")
+        given = setting[suite].read(dict[str, dict[str, Any]]) if is_map and setting.value[suite] else {}
+        for step in given.keys() - (steps := dict.fromkeys(entry.step for entry in SUITES[suite])).keys():
+            raise setting[suite][step].error(f"the suite has no such step. {suggest(step, steps)}")
+        for name, group, step, options in SUITES[suite]:
+            if step in given:
+                place = setting[suite][step]
+                for key in given[step].keys() & options.keys():
+                    raise place[key].error("the suite varies this option")
+                options = options | given[step]
+                place.holding(options).read(STEPS[step])  # here, so that an error has its line
+            yield name, setting.holding({"steps": [{step: options}], "group": group, "canonicalize": False})
 
 
 def _canonicalize(setting: Setting) -> Canonicalize | None:

@@ -47,6 +47,10 @@ class Plan:
     donors: tuple[Tool, ...]
     repeats: int  # records that equal an earlier one, byte for byte
 
+    @property
+    def records(self) -> int:
+        return sum(span.count for spans in self.slices for span in spans)
+
 
 def make_plan(manifest: Manifest, inputs: list[Input], limit: int | None = None) -> Plan:
     """One scan, in which only the donors' records are parsed."""

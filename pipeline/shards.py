@@ -3,10 +3,11 @@
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
@@ -31,11 +32,19 @@ class SliceResult:
     skipped_steps: Counter[tuple[str, str]] = field(default_factory=Counter)  # by perturbation and step
 
 
+class Task(NamedTuple):
+    """Some of the perturbations of one slice."""
+
+    slice: int
+    perturbations: tuple[str, ...]
+
+
 def build_slice(
-    plan: Plan, index: int, folder: Path, advance: Callable[[], None] = lambda: None
+    plan: Plan, task: Task, folder: Path, advance: Callable[[], None] = lambda: None
 ) -> SliceResult:
-    """Write one shard under `folder` for each perturbation and split that the slice has rows for."""
-    result = SliceResult(folder / f"rejects-{index}.jsonl")
+    """Write one shard under `folder` for each perturbation and split that the task has rows for."""
+    index = task.slice
+    result = SliceResult(folder / f"rejects-{index}-{task.perturbations[0]}.jsonl")
     writers: dict[tuple[str, str], ShardWriter] = {}
     with ExitStack() as stack:
         rejects = stack.enter_context(result.rejects_file.open("w", encoding="utf-8", newline="\n"))
@@ -48,7 +57,7 @@ def build_slice(
                 continue
             result.samples += 1
             result.notes.update(sides.notes())
-            for name, row in sides.rows():
+            for name, row in sides.rows(task.perturbations):
                 if (key := (name, sides.split)) not in writers:
                     writers[key] = stack.enter_context(ShardWriter(folder, *key, index))
                 writers[key].add(row)
@@ -96,9 +105,9 @@ class _Sides:
     def notes(self) -> set[str]:
         return {note for sample in self.canonical.values() for note in sample.notes}
 
-    def rows(self) -> Iterator[tuple[str, Json]]:
-        for name, perturbation in self.plan.manifest.perturbations.items():
-            canonical = self.canonical[perturbation.canonicalize]
+    def rows(self, perturbations: Iterable[str]) -> Iterator[tuple[str, Json]]:
+        for name in perturbations:
+            canonical = self.canonical[self.plan.manifest.perturbations[name].canonicalize]
             for variant in range(self.plan.manifest.variants):
                 perturbed, skipped = self._run(canonical, name, variant)
                 row = {

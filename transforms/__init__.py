@@ -1,22 +1,41 @@
 """Steps: a sample in, a sample out."""
 
 from .canonical import Canonicalize
+from .distractors import AddDistractors, DuplicateTool, RedundantTool
+from .drift import Rename, RestyleDescriptions
 from .labels import Relabel
 from .order import ShuffleArguments, ShuffleTools
+from .prices import CostlierEquivalent
+from .requests import RewordRequest, Typos
+from .rotbench import RotbenchNoise
 from .step import Context, Step, perturb
 from .twins import AddTwins
 
 STEPS: dict[str, type[Step]] = {
-    step.step_name(): step for step in (AddTwins, Relabel, ShuffleTools, ShuffleArguments)
+    step.step_name(): step
+    for step in (
+        *(AddTwins, Relabel, ShuffleTools, ShuffleArguments),
+        *(Typos, RedundantTool, DuplicateTool, CostlierEquivalent),
+        *(Rename, RestyleDescriptions, AddDistractors, RewordRequest, RotbenchNoise),
+    )
 }
 
 __all__ = [
+    "AddDistractors",
     "AddTwins",
     "Canonicalize",
     "Context",
+    "CostlierEquivalent",
+    "DuplicateTool",
+    "RedundantTool",
     "Relabel",
+    "Rename",
+    "RestyleDescriptions",
+    "RewordRequest",
+    "RotbenchNoise",
     "ShuffleArguments",
     "ShuffleTools",
     "Step",
+    "Typos",
     "perturb",
 ]

@@ -1,5 +1,6 @@
 """Neutral labels, and drawing fresh ones."""
 
+import itertools
 import random
 import re
 from collections.abc import Collection, Iterable
@@ -19,6 +20,20 @@ def label(stem: str, number: int, highest: int = 0) -> str:
 
 def is_label(stem: str, name: str) -> bool:
     return bool(re.fullmatch(rf"{stem}_\d\d+", name))
+
+
+class FreshNames:
+    """Unused names for added tools: labels beside labels, and numbered names beside real ones."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._taken = {tool.name for tool in sample.tools} | sample.undeclared_names()
+        self._labels = (label(TOOL, number, len(sample.tools)) for number in itertools.count(1))
+
+    def beside(self, name: str) -> str:
+        options = self._labels if is_label(TOOL, name) else (f"{name}_{n}" for n in itertools.count(2))
+        new = next(option for option in options if option not in self._taken)
+        self._taken.add(new)
+        return new
 
 
 def _draw(stem: str, names: Iterable[str], rng: random.Random, taken: Collection[str] = ()) -> dict[str, str]:

@@ -9,8 +9,9 @@ from msgspec import Meta
 from ..core.records import Sample, Tool
 from ..core.renaming import rename
 from .donation import Uses, swap_needed_argument
-from .labels import TOOL, is_label, label
+from .labels import FreshNames
 from .step import Context, Step
+from .words import as_sentence
 
 # Nothing here may speak of cost or speed: robustness to those is tested on held-out perturbations.
 INFERIOR = (
@@ -51,7 +52,7 @@ class AddTwins(Step, frozen=True):
         for index in sorted(models[: self.max]):
             namesakes.setdefault(sample.tools[index].name, []).append(index)
 
-        tools, fresh = list(sample.tools), _FreshNames(sample)
+        tools, fresh = list(sample.tools), FreshNames(sample)
         names = [tool.name for tool in tools]
         bearers = Counter(names)
         for name, indices in namesakes.items():
@@ -69,21 +70,9 @@ class AddTwins(Step, frozen=True):
         twin, rng = model.imitation("twin"), context.rng
         if rng.random() < self.swap_rate and (swapped := swap_needed_argument(twin, used, context)):
             return swapped
-        sentences = [_as_sentence(model.description), rng.choice(self.phrases)]
+        sentences = [as_sentence(model.description), rng.choice(self.phrases)]
         rng.shuffle(sentences)
         return twin.replace(description=" ".join(sentences).strip())
-
-
-class _FreshNames:
-    def __init__(self, sample: Sample) -> None:
-        self._taken = {tool.name for tool in sample.tools} | sample.undeclared_names()
-        self._labels = (label(TOOL, number, len(sample.tools)) for number in itertools.count(1))
-
-    def beside(self, name: str) -> str:
-        options = self._labels if is_label(TOOL, name) else (f"{name}_{n}" for n in itertools.count(2))
-        new = next(option for option in options if option not in self._taken)
-        self._taken.add(new)
-        return new
 
 
 def _uses(sample: Sample) -> dict[int | None, Uses]:
@@ -98,8 +87,3 @@ def _uses(sample: Sample) -> dict[int | None, Uses]:
         earlier = uses.get(target, {key: [] for key in values})
         uses[target] = {key: earlier[key] + values[key] for key in earlier if key in values}
     return uses
-
-
-def _as_sentence(text: str) -> str:
-    text = text.strip()
-    return f"{text}." if text[-1:].isalnum() else text

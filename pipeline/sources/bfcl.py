@@ -9,11 +9,9 @@ from ...core.chat import read_sample
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
 from ...core.linking import link_calls
-from ...core.records import Answers, Call, Sample
+from ...core.records import OMITTABLE, Answers, Call, Sample
 from ..containers import read_records
 from .base import Format
-
-OMITTABLE = ""
 
 
 class Bfcl(Format):
@@ -97,8 +95,13 @@ def _types(name: str, tools: list[Any]) -> Json:
 
 
 def _reference(call: Call, tools: list[Any]) -> Json:
-    """Each argument's first real value. One that has none is left out, unless the tool requires it."""
-    chosen, required = _choose(call.arguments), _declaration(call.name, tools, "required", list)
+    """Each argument's first real value. One that has none is left out, unless the tool requires it.
+
+    So is an optional one that the tool does not declare, which BFCL's checker would refuse.
+    """
+    required = _declaration(call.name, tools, "required", list)
+    declared = _declaration(call.name, tools, "properties", dict) or call.arguments
+    chosen = _choose({k: values for k, values in call.arguments.items() if k in declared or OMITTABLE not in values})
     return {
         key: chosen.get(key, OMITTABLE)
         for key, accepted in call.arguments.items()

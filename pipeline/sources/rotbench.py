@@ -1,0 +1,128 @@
+"""RoTBench (Ye et al., arXiv 2401.08326): clean items, and the noise in the files beside them."""
+
+import contextlib
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...core.chat import read_sample
+from ...core.errors import CiprError
+from ...core.jsontext import Json, expect, loads_at
+from ...core.linking import link_calls
+from ...core.records import Answers, Call, Sample, Tool
+from ...transforms.rotbench import META_KEY, ToolNoise
+from ..containers import read_records
+from .base import Format
+
+# An item stands in a file once for each of these, in this order.
+_LEVELS = {level: (f"{level}-tools", f"{level}-arguments") for level in ("slight", "medium", "heavy")} | {
+    "union": ("union",)
+}
+_ACTION = re.compile(r"\s*(?:Thought:)?(.*?)Action:(.*?)Action Input:", re.DOTALL)
+_DICTATED = re.compile(r'please set it as "(.*)"')
+_ANY_VALUE = "None"
+
+
+class RotBench(Format):
+    @staticmethod
+    def recognises(record: Json) -> bool:
+        return "scenario" in record and "Action Input:" in str(record.get("conversations"))
+
+    def companions(self) -> list[Path]:
+        beside = (self.path.with_stem(level) for level in _LEVELS if self.path.stem == "clean")
+        return [path for path in beside if path.is_file()]
+
+    def convert(self, record: Json) -> Sample:
+        sample = _read_item(record)
+        noise, notes = {}, set[str]()
+        for path, items in self._noisy_items.items():
+            found = items.get(str(record.get("id")), [])
+            if len(found) != len(_LEVELS[path.stem]):
+                notes.add(f"no counterpart in {path.name}")
+                continue
+            for level, item in zip(_LEVELS[path.stem], found, strict=True):
+                try:
+                    noise[level] = _differences(sample.tools, _read_item(item).tools, notes)
+                except CiprError:
+                    notes.add(f"an unusable counterpart in {path.name}")
+        meta = sample.meta | ({META_KEY: msgspec.to_builtins(noise)} if noise else {})
+        return sample.replace(meta=meta).noting(*notes)
+
+    @functools.cached_property
+    def _noisy_items(self) -> dict[Path, dict[str, list[Json]]]:
+        files: dict[Path, dict[str, list[Json]]] = {path: {} for path in self.companions()}
+        for path, items in files.items():
+            with contextlib.suppress(CiprError):  # the items that it leaves out are counted
+                for raw in read_records(path):
+                    with contextlib.suppress(CiprError):
+                        item = raw.parse()
+                        items.setdefault(str(item.get("id")), []).append(item)
+        return files
+
+
+def _read_item(record: Json) -> Sample:
+    fields = dict(record)
+    turns = [
+        expect(t, dict, "each turn") for t in expect(fields.pop("conversations", None), list, "conversations")
+    ]
+    if len(turns) < 3 or (turns[0].get("from"), turns[-1].get("from")) != ("system", "assistant"):
+        raise CiprError("conversations should run from a system turn to the assistant's answers")
+    system = expect(turns[0].get("value"), str, "the system turn")
+    if "[" not in system:
+        raise CiprError("the system turn lists no tools")
+    tools, _ = loads_at(system, system.index("["))
+
+    given = turns[-1].get("value")
+    accepted = [_assistant(answer) for answer in (given if isinstance(given, list) and given else [given])]
+    # The rest of the system turn tells how to write calls, which is a notation's job.
+    messages: list[Json] = [{"role": "system", "content": system.partition("\n")[0]}]
+    for turn in turns[1:-1]:
+        role, text = turn.get("from"), turn.get("value")
+        messages.append(
+            _assistant(text) | {"weight": 0} if role == "assistant" else {"role": role, "content": text}
+        )
+    sample = read_sample(fields | {"messages": [*messages, accepted[0]], "tools": tools})
+
+    # The last two tools ask the user and finish, in words that nobody could match.
+    free_text = {tool.name for tool in sample.tools[-2:]}
+
+    def alternative(name: str, arguments: Json) -> tuple[Call]:
+        values = {k: [] if v == _ANY_VALUE or name in free_text else [v] for k, v in arguments.items()}
+        return (Call(name, values),)
+
+    alternatives = tuple(alternative(**answer["tool_calls"][0]) for answer in accepted)
+    return link_calls(sample.replace(answers=Answers("calls", alternatives, rules="exact")))
+
+
+def _assistant(value: Any) -> Json:
+    action = _ACTION.match(text := expect(value, str, "an assistant turn"))
+    if not action:
+        raise CiprError("an assistant turn lacks `Action:` or `Action Input:`")
+    arguments = expect(loads_at(text, action.end())[0], dict, "an Action Input")
+    call = {"name": action[2].strip(), "arguments": arguments}
+    return {"role": "assistant", "reasoning_content": action[1].strip(), "tool_calls": [call]}
+
+
+def _differences(clean: tuple[Tool, ...], noisy: tuple[Tool, ...], notes: set[str]) -> list[ToolNoise]:
+    """Noise keeps the order of tools and of arguments, and adds new arguments last."""
+    if [tool.description for tool in clean] != [tool.description for tool in noisy]:
+        raise CiprError("the tools differ")
+    changes = []
+    for position, (old, new) in enumerate(zip(clean, noisy, strict=True)):
+        before, after = (tool.parameters.get("properties", {}) for tool in (old, new))
+        if list(before.values()) != list(after.values())[: len(before)]:
+            notes.add("noise that overwrites an argument left out")
+            after = before
+        renamed = {key: label for key, label in zip(before, after, strict=False) if key != label}
+        added = dict(list(after.items())[len(before) :])
+        values = {key: said[1] for key in added if (said := _DICTATED.search(_description(added[key])))}
+        if old.name != new.name or renamed or added:
+            changes.append(ToolNoise(position, new.name, renamed, added, values))
+    return changes
+
+
+def _description(schema: Json | bool) -> str:
+    return str(schema.get("description", "")) if isinstance(schema, dict) else ""

@@ -1,0 +1,55 @@
+"""Ready-made sets of held-out perturbations."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from ..core.jsontext import Json
+from ..transforms.distractors import DuplicateKind
+from ..transforms.drift import NameStyle
+from ..transforms.prices import Measure, TagStyle
+from ..transforms.requests import Rewording
+from ..transforms.rotbench import Noise
+
+
+class Entry(NamedTuple):
+    name: str
+    group: str
+    step: str
+    options: Json
+
+
+def _paper() -> Iterator[Entry]:
+    """The 13 types of Tajdini, Kaur and Qi. Each of the last six has two requests and two orders."""
+    group = "typos-and-distractors"
+    yield Entry("typos", group, "typos", {})
+    yield Entry("redundant-tool", group, "redundant_tool", {})
+    for kind in get_args(DuplicateKind):
+        yield Entry(f"duplicate-{kind.replace('_', '-')}", group, "duplicate_tool", {"kind": kind})
+    for request, by, style, place in itertools.product(
+        ("explicit", "implicit"), get_args(Measure), get_args(TagStyle), ("first", "second")
+    ):
+        options = {"by": by, "style": style, "request": request, "order": f"cheap_{place}"}
+        yield Entry(f"{by}-{style}-{request}-{place}", f"costs-{request}", "costlier_equivalent", options)
+
+
+def _drift() -> Iterator[Entry]:
+    for style in get_args(NameStyle):
+        yield Entry(f"rename-{style}", "drift", "rename", {"style": style})
+    yield Entry("restyled-descriptions", "drift", "restyle_descriptions", {})
+    for pick in ("random", "similar"):
+        yield Entry(f"distractors-{pick}", "drift", "add_distractors", {"pick": pick})
+
+
+SUITES: dict[str, list[Entry]] = {
+    "paper": list(_paper()),
+    "drift": list(_drift()),
+    "rewording": [
+        Entry(f"reword-{variant}", "rewording", "reword_request", {"variant": variant})
+        for variant in get_args(Rewording)
+    ],
+    "rotbench": [
+        Entry(level, level.partition("-")[0], "rotbench_noise", {"level": level}) for level in get_args(Noise)
+    ],
+}
+SUITES["all"] = SUITES["paper"] + SUITES["drift"] + SUITES["rewording"]

@@ -1,0 +1,111 @@
+"""Tools that are offered beside the right ones, and are of no use."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from ..core.records import Origin, Sample, Tool
+from .canonical import Canonicalize
+from .labels import TOOL, FreshNames, is_label
+from .step import Context, Step
+from .topics import Topic
+from .words import name_parts, unused
+
+DuplicateKind = Literal["bare", "described", "wrong_parameters", "described_wrong_parameters", "swapped"]
+
+
+class AddDistractors(Step, frozen=True):
+    """Mix in real tools from elsewhere in the data, on other topics than the request's."""
+
+    count: Annotated[int, Meta(ge=1)] = 3
+    pick: Literal["random", "similar"] = "random"
+    up_to: Annotated[int, Meta(ge=1)] | None = None  # tools in all
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        topic = Topic(sample)
+        donors: Iterable[Tool] = _shuffled_donors(context)
+        if self.pick == "similar":
+            donors = sorted(context.donors, key=topic.similarity, reverse=True)
+        room = self.count if self.up_to is None else max(0, min(self.count, self.up_to - len(sample.tools)))
+        added = list(itertools.islice(_useless(donors, sample, topic), room))
+        if not added:
+            return None
+        tools = list(sample.tools)
+        for tool in _named_like(sample, added):
+            tools.insert(context.rng.randint(0, len(tools)), tool)
+        return sample.replace(tools=tuple(tools))
+
+
+class RedundantTool(Step, frozen=True):
+    """For each called tool, append an unrelated one whose name makes it look like a sibling."""
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        taken = {tool.name for tool in sample.tools} | sample.undeclared_names()
+        called, added = sample.called_tools(), []
+        # Where every sample has the same catalog, there are no other tools than its own.
+        own = (tool.replace(origin=Origin()) for tool in _uncalled(sample, context))
+        donors = itertools.chain(_useless(_shuffled_donors(context), sample, Topic(sample)), own)
+        for model, donor in zip(called, donors, strict=False):
+            parts = name_parts(model.name)
+            stem = model.name[: model.name.rfind(parts[-1])] if len(parts) > 1 else f"{model.name}_"
+            added.append(donor.replace(name=unused(stem + name_parts(donor.name)[-1], taken)))
+            taken.add(added[-1].name)
+        return sample.replace(tools=(*sample.tools, *_named_like(sample, added))) if added else None
+
+
+class DuplicateTool(Step, frozen=True):
+    """For each called tool, append a defective one of the very same name."""
+
+    kind: DuplicateKind
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        added = [copy for model in sample.called_tools() if (copy := self._duplicate(model, sample, context))]
+        return sample.replace(tools=(*sample.tools, *added)) if added else None
+
+    def _duplicate(self, model: Tool, sample: Sample, context: Context) -> Tool | None:
+        donor: Tool | None = Tool("", "", {"type": "object", "properties": {}})
+        if self.kind not in ("bare", "described"):
+            donors = itertools.chain(_uncalled(sample, context), _shuffled_donors(context))
+            donor = next((tool for tool in donors if _differs(tool, model)), None)
+        if donor is None:
+            return None
+        descriptions = {"swapped": donor.description, "bare": "", "wrong_parameters": ""}
+        origin = model.origin.replace(role="duplicate", arguments={})
+        return Tool(model.name, descriptions.get(self.kind, model.description), donor.parameters, origin)
+
+
+def _differs(tool: Tool, model: Tool) -> bool:
+    own, wanted = (each.parameters.get("properties", {}).keys() for each in (tool, model))
+    return bool(own and own != wanted and tool.description not in ("", model.description))
+
+
+def _uncalled(sample: Sample, context: Context) -> list[Tool]:
+    called = {tool.origin.position for tool in sample.called_tools()}
+    uncalled = [tool for position, tool in sample.targets().items() if position not in called]
+    return context.rng.sample(uncalled, len(uncalled))
+
+
+def _shuffled_donors(context: Context) -> Iterator[Tool]:
+    """Lazily, since few are looked at."""
+    donors = list(context.donors)
+    while donors:
+        yield donors.pop(context.rng.randrange(len(donors)))
+
+
+def _useless(donors: Iterable[Tool], sample: Sample, topic: Topic) -> Iterator[Tool]:
+    names = sample.undeclared_names().union(*((t.name, t.origin.name or "") for t in sample.tools))
+    for donor in donors:
+        if donor.name not in names and donor.description and not topic.might_serve(donor):
+            names.add(donor.name)
+            yield donor.replace(origin=Origin())
+
+
+def _named_like(sample: Sample, added: list[Tool]) -> list[Tool]:
+    """Among labels, a real name would give a tool away."""
+    if not (sample.tools and all(is_label(TOOL, tool.name) for tool in sample.tools)):
+        return added
+    arguments = any(path != source for t in sample.tools for path, source in t.origin.arguments.items())
+    labelled, fresh = Canonicalize(arguments=arguments).apply(Sample((), tuple(added))), FreshNames(sample)
+    return [tool.replace(name=fresh.beside(tool.name)) for tool in labelled.tools]
