@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PACKAGES := core transforms support pipeline trainer
+PACKAGES := core transforms support pipeline serving trainer evaluator
 INSTALLED := .venv/.installed
 
 .PHONY: install demo test lint
@@ -11,6 +11,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	@# Tests need only its checker, and not the model clients that it depends on.
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --no-deps bfcl-eval
 	touch $@
 
 demo: $(INSTALLED)

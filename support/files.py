@@ -1,4 +1,4 @@
-"""Files that we store: hashing them, and reading the versioned ones."""
+"""Files that we store: hashing and writing them, and reading the versioned ones."""
 
 import hashlib
 import os
@@ -25,8 +25,15 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, even after a crash."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)
+
+
 def write_json(path: Path, value: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def read_versioned(path: Path, kind: type[T], supported: int) -> T:

@@ -1,8 +1,18 @@
-"""Exports that are imported on first use, so that `--help` does not wait for pyarrow or torch."""
+"""Imports that wait for first use, so that `--help` needs neither pyarrow nor torch."""
 
 import importlib
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from ..core.errors import CiprError
+
+_EXTRAS = {"train": ("torch", "transformers", "accelerate")}
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRAS[extra])):
+        raise CiprError(f"{purpose} needs more packages. Run: pip install 'cipr-toolkit[{extra}]'")
 
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:

@@ -1,6 +1,7 @@
 """`cipr.json`: how a saved model expects to be prompted."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,6 +11,8 @@ from .files import read_versioned, write_json
 
 FILE = "cipr.json"
 FORMAT_VERSION = 1
+
+NotationSetting = Literal["auto", "hermes", "qwen-xml", "toolrl", "pythonic"]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

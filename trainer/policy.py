@@ -104,9 +104,7 @@ def action_distribution(policy: Policy, sample: Sample, turn: int = -1) -> Actio
     """
     if not sample.messages or sample.messages[-1].role != "assistant":
         sample = sample.replace(messages=(*sample.messages, Message("assistant")))
-    references = sample.reference_indices()
-    if not -len(references) <= turn < len(references):
-        raise CiprError(f"there is no turn {turn}: the sample has {len(references)} reference turns")
-    (reading,) = policy.read(sample, [policy.encoder.turn(sample, references[turn], decisions=True)])
+    index = sample.reference_index(turn)
+    (reading,) = policy.read(sample, [policy.encoder.turn(sample, index, decisions=True)])
     assert reading.actions
     return reading.actions

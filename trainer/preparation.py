@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import msgspec
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
@@ -12,7 +12,7 @@ from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
 from .data import Pairs
 from .encoding import Encoder
-from .pretrained import load, model_info
+from .pretrained import context_length, load, model_info
 from .prompts import Prompter
 from .recipe import Recipe
 
@@ -50,7 +50,7 @@ def prepare(recipe: Recipe) -> Preparation:
     if len(set(options)) > 1:
         warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
 
-    context = getattr(load(AutoConfig, recipe.model).get_text_config(), "max_position_embeddings", None)
+    context = context_length(recipe.model)
     max_length = min(filter(None, (recipe.max_length, context and context - _BRANCH_TOKENS)), default=None)
     earlier = model_info(recipe.model)
     notation = earlier.notation_setting if earlier and recipe.notation == "auto" else recipe.notation

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
 from ..core.errors import CiprError
@@ -18,6 +19,10 @@ def load(kind: Any, name: str | Path, **options: Any) -> Any:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # every file format has errors of its own
         raise CiprError(f"cannot load the model {name}: {textwrap.shorten(str(error), 400)}") from error
+
+
+def context_length(name: str | Path) -> int | None:
+    return getattr(load(AutoConfig, name).get_text_config(), "max_position_embeddings", None)
 
 
 def model_info(name: str | Path) -> ModelInfo | None:

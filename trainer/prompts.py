@@ -66,9 +66,12 @@ class Prompter:
 
     def parse(self, output: str, tools: Sequence[Tool] = ()) -> Message:
         """The turn in a model's output, decoded with its special tokens."""
+        self.check_parsable()
+        return self._parse(output, tools)
+
+    def check_parsable(self) -> None:
         if not self._can_parse:
             raise CiprError("calls in this model's own syntax cannot be parsed: choose a notation")
-        return self._parse(output, tools)
 
     def _parse(self, output: str, tools: Sequence[Tool]) -> Message:
         text, (opening, closing) = self.template.without_ending(output).lstrip(), self._reasoning_tags

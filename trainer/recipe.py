@@ -10,6 +10,8 @@ from msgspec import Meta, Struct, structs
 
 from ..core.errors import CiprError
 from ..support.files import expand_home
+from ..support.flags import about
+from ..support.model_info import NotationSetting
 from ..support.settings import Setting
 
 Method = Literal["standard", "multi", "cipr"]
@@ -19,42 +21,36 @@ _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _NEEDED = ("data", "model")
 
 
-def _help(text: str) -> Meta:
-    return Meta(description=text)
-
-
 class Recipe(Struct, frozen=True, kw_only=True):
-    data: Annotated[str, _help("A folder that cipr-data built.")]
-    model: Annotated[str, _help("A causal language model: a name on the Hub, or a folder.")]
-    out: Annotated[str | None, _help("Where to save the model and its metrics.")] = None
-    overwrite: Annotated[bool, _help("Replace a model that an earlier run saved there.")] = False
+    data: Annotated[str, about("A folder that cipr-data built.")]
+    model: Annotated[str, about("A causal language model: a name on the Hub, or a folder.")]
+    out: Annotated[str | None, about("Where to save the model and its metrics.")] = None
+    overwrite: Annotated[bool, about("Replace a model that an earlier run saved there.")] = False
 
-    algorithm: Annotated[Literal["sft"], _help("How to learn.")] = "sft"
-    method: Annotated[Method, _help("The canonical side, both sides, or both and the KL.")] = "cipr"
-    rescoring_weight: Annotated[_Weight, _help("Weight of the KL between the two sides.")] = 0.1
-    divergence: Annotated[str, _help("kl, js or file.py:function.")] = "kl"
+    algorithm: Annotated[Literal["sft"], about("How to learn.")] = "sft"
+    method: Annotated[Method, about("The canonical side, both sides, or both and the KL.")] = "cipr"
+    rescoring_weight: Annotated[_Weight, about("Weight of the KL between the two sides.")] = 0.1
+    divergence: Annotated[str, about("kl, js or file.py:function.")] = "kl"
 
-    perturbation: Annotated[tuple[str, ...], _help("Repeatable. Default: all that are not held out.")] = ()
-    split: Annotated[str, _help("The split to train on.")] = "train"
-    notation: Annotated[
-        Literal["auto", "hermes", "qwen-xml", "toolrl", "pythonic"], _help("How tools and calls are written.")
-    ] = "auto"
-    thinking: Annotated[Literal["auto", "on", "off"], _help("Whether turns begin with reasoning.")] = "auto"
-    max_length: Annotated[_Count | None, _help("Drop pairs with a longer turn. At most the context.")] = None
-    max_dropped: Annotated[float, Meta(ge=0, le=1), _help("Stop if a larger share is dropped.")] = 0.05
+    perturbation: Annotated[tuple[str, ...], about("Repeatable. Default: all that are not held out.")] = ()
+    split: Annotated[str, about("The split to train on.")] = "train"
+    notation: Annotated[NotationSetting, about("How tools and calls are written.")] = "auto"
+    thinking: Annotated[Literal["auto", "on", "off"], about("Whether turns begin with reasoning.")] = "auto"
+    max_length: Annotated[_Count | None, about("Drop pairs with a longer turn. At most the context.")] = None
+    max_dropped: Annotated[float, Meta(ge=0, le=1), about("Stop if a larger share is dropped.")] = 0.05
 
-    epochs: Annotated[_Count | None, _help("Default: 1, or as many as --max-steps takes.")] = None
-    max_steps: Annotated[_Count | None, _help("Stop after this many updates.")] = None
-    batch_size: Annotated[_Count, _help("Pairs in an update.")] = 8
-    learning_rate: Annotated[_Weight, _help("For AdamW.")] = 2e-5
-    weight_decay: Annotated[_Weight, _help("For AdamW.")] = 0.0
-    max_grad_norm: Annotated[float, Meta(gt=0), _help("Clip gradients to this norm.")] = 1.0
-    precision: Annotated[Literal["auto", "bf16", "fp32"], _help("auto is bf16 on CUDA, else fp32.")] = "auto"
-    seed: Annotated[int, Meta(ge=0, lt=2**32), _help("For the order of the data.")] = 0
+    epochs: Annotated[_Count | None, about("Default: 1, or as many as --max-steps takes.")] = None
+    max_steps: Annotated[_Count | None, about("Stop after this many updates.")] = None
+    batch_size: Annotated[_Count, about("Pairs in an update.")] = 8
+    learning_rate: Annotated[_Weight, about("For AdamW.")] = 2e-5
+    weight_decay: Annotated[_Weight, about("For AdamW.")] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0), about("Clip gradients to this norm.")] = 1.0
+    precision: Annotated[Literal["auto", "bf16", "fp32"], about("auto is bf16 on CUDA, else fp32.")] = "auto"
+    seed: Annotated[int, Meta(ge=0, lt=2**32), about("For the order of the data.")] = 0
 
-    validation_split: Annotated[str | None, _help("Default: `validation`, if there is one.")] = None
-    validation_size: Annotated[int, Meta(ge=0), _help("Most pairs to validate on; 0 for none.")] = 64
-    validate_every: Annotated[_Count | None, _help("Steps between. Default: at the start and end.")] = None
+    validation_split: Annotated[str | None, about("Default: `validation`, if there is one.")] = None
+    validation_size: Annotated[int, Meta(ge=0), about("Most pairs to validate on; 0 for none.")] = 64
+    validate_every: Annotated[_Count | None, about("Steps between. Default: at the start and end.")] = None
 
 
 def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:

@@ -1,0 +1,16 @@
+"""Measuring how much a model's tool calls depend on the interface."""
+
+from typing import TYPE_CHECKING
+
+from ..support.lazy import lazy_exports
+from .settings import Evaluation
+
+if TYPE_CHECKING:
+    from .comparison import compare
+    from .noise import audit
+    from .runs import evaluate, regrade
+
+__all__ = ["Evaluation", "audit", "compare", "evaluate", "regrade"]
+__getattr__ = lazy_exports(
+    __name__, {"audit": "noise", "compare": "comparison", "evaluate": "runs", "regrade": "runs"}
+)

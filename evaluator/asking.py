@@ -1,0 +1,54 @@
+"""Putting questions to a model, each at most once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from ..core.errors import CiprError
+from ..support.console import counted, inform, progress, warn
+from .folder import Journal
+from .outputs import Respondent
+from .trials import Question
+
+_ERRORS_SHOWN = 5
+
+
+def ask(
+    respondent: Respondent,
+    journal: Journal,
+    questions: Callable[[Callable[[], None]], Iterable[Question]],
+    steps: int,
+) -> CiprError | None:
+    """Ask what has no output yet. `questions` calls its argument `steps` times as it goes.
+
+    An error that ends the asking is returned, so that what did arrive can be graded before it is raised.
+    """
+    seen: set[str] = set()
+    errors: Counter[str] = Counter()
+    asked = 0
+
+    def unanswered(advance: Callable[[], None]) -> Iterator[Question]:
+        for question in questions(advance):
+            try:
+                key = question.key
+            except CiprError:
+                continue  # the journal reports it as an error
+            if key not in seen and journal[question].error:
+                yield question
+            seen.add(key)
+
+    with progress("Asking", steps) as advance:
+        try:
+            pending = unanswered(
+                lambda: advance(1, f"({counted(errors.total(), 'error')})" if errors else "")
+            )
+            for question, output in respondent.answer(pending):
+                journal.add(question, output)
+                asked += 1
+                if output.error:
+                    errors[output.error] += 1
+                    if errors[output.error] == 1 and len(errors) <= _ERRORS_SHOWN:
+                        warn(f"{question.perturbation}, {question.sample_id}: {output.error}")
+        except CiprError as error:
+            return error
+    inform(f"Asked {counted(asked, 'question')}; {len(seen) - asked:,} had been answered before.")
+    return None

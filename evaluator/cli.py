@@ -1,0 +1,83 @@
+"""The `cipr-eval` command. Each subcommand imports what it needs, to keep `--help` quick."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..core.errors import CiprError
+from ..core.jsontext import dumps
+from ..support.console import Command, inform, printable
+from ..support.flags import flags_for, given
+from .settings import Evaluation, read_evaluation
+
+_PATH = click.Path(path_type=Path)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_data_argument = click.argument("data", metavar="DIR")
+
+
+def _flags(*left_out: str) -> list[click.Option]:
+    return [flag for flag in flags_for(Evaluation) if flag.name not in left_out]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="cipr-toolkit")
+def main() -> None:
+    """Measure how much a model's tool calls depend on the interface."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@main.command(cls=Command, params=_flags("data"))
+@_data_argument
+@_json_option
+def run(as_json: bool, **flags: Any) -> None:
+    """Ask a model both sides of the pairs in DIR, and report what the perturbations cost."""
+    from .folder import REPORT
+    from .runs import evaluate
+
+    settings = read_evaluation(given(flags))
+    _print(evaluate(settings), as_json)
+    inform(f"Wrote {Path(settings.out) / REPORT}")
+
+
+@main.command(cls=Command)
+@click.argument("folder", metavar="RUN", type=_PATH)
+@click.option("--data", type=_PATH, metavar="DIR", help="The run's dataset, if it has moved.")
+@_json_option
+def regrade(folder: Path, data: Path | None, as_json: bool) -> None:
+    """Grade the outputs in RUN again, without the model."""
+    from . import runs
+
+    _print(runs.regrade(folder, data), as_json)
+
+
+@main.command(cls=Command)
+@click.argument("arms", metavar="RUN...", nargs=-1, required=True)
+@_json_option
+def compare(arms: tuple[str, ...], as_json: bool) -> None:
+    """Compare each RUN with the first. NAME=RUN,RUN,... names an arm and pools its runs, such as seeds."""
+    from . import comparison
+
+    named: dict[str, list[str]] = {}
+    for arm in arms:
+        name, _, runs = ("", "", arm) if Path(arm).is_dir() or "=" not in arm else arm.partition("=")
+        if (name or runs) in named:
+            raise CiprError(f"{name or runs} is given twice")
+        named[name or runs] = [runs] if Path(runs).is_dir() else runs.split(",")
+    _print(comparison.compare(named), as_json)
+
+
+@main.command(cls=Command, params=_flags("data", "perturbation"))
+@_data_argument
+@click.option("--reruns", type=click.IntRange(min=2), default=10, show_default=True, help="Times to ask.")
+@_json_option
+def audit(reruns: int, as_json: bool, **flags: Any) -> None:
+    """Measure the noise floor: rerun the unperturbed side of DIR, and reword its requests."""
+    from . import noise
+
+    _print(noise.audit(read_evaluation(given(flags)), reruns), as_json)
+
+
+def _print(result: object, as_json: bool) -> None:
+    click.echo(dumps(result) if as_json else printable(str(result)))

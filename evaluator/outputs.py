@@ -1,0 +1,53 @@
+"""What a model said to one question."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from ..core.errors import CiprError
+from ..core.jsontext import Json
+from ..core.records import Call, Message
+from ..serving.chat_api import check_abstains
+from .trials import Question
+
+
+class Choice(Struct, frozen=True):
+    """Log-probabilities from the action readout."""
+
+    gate: list[float]  # of calling, and of not calling
+    names: list[list[float]]  # at each call: of each name on offer, and last of any other
+
+
+class Output(Struct, frozen=True, omit_defaults=True):
+    """In the names that the model was shown."""
+
+    text: str = ""  # as it arrived
+    calls: list[tuple[str, Json]] = []
+    choice: Choice | None = None
+    malformed: str | None = None  # why the text is no reply: the model's fault
+    error: str | None = None  # why there is no text: not the model's fault
+    cut_off: bool = False
+    served_by: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+    @classmethod
+    def parsed(cls, text: str, parse: Callable[[], Message], question: Question, **facts: Any) -> "Output":
+        try:
+            reply = parse()
+            check_abstains(reply, [tool.name for tool in question.request.tools], facts.get("cut_off", False))
+        except CiprError as error:
+            return cls(text, malformed=str(error), **facts)
+        return cls(text, [(call.name, call.arguments) for call in reply.calls], **facts)
+
+    @property
+    def reply(self) -> Message | None:
+        return (
+            None if self.malformed else Message("assistant", calls=tuple(Call(*call) for call in self.calls))
+        )
+
+
+class Respondent(Protocol):
+    def answer(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Output]]:
+        """An output for each question, in any order, as soon as it is there."""

@@ -1,0 +1,143 @@
+"""Settling what is in force before anything is asked: the names, the notation and the model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ..core.chat import write_messages
+from ..core.errors import CiprError
+from ..core.jsontext import dumps, expect
+from ..core.records import Message, Sample
+from ..pipeline.store import Dataset
+from ..serving.endpoint import without_secrets
+from ..support.console import counted, inform, warn
+from ..support.lazy import require_extra
+from ..support.model_info import FILE, ModelInfo
+from ..transforms import Canonicalize
+from .folder import Asking, RunInfo
+from .outputs import Output, Respondent
+from .remote import RemoteModel
+from .selection import select
+from .settings import Evaluation
+from .trials import Question, Trials
+
+Agent = Callable[[Sample], Message]
+
+
+class Preparation(NamedTuple):
+    info: RunInfo
+    trials: Trials
+    respondent: Respondent
+
+
+def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent | None) -> Preparation:
+    if agent and (settings.endpoint or settings.mode == "choice"):
+        raise CiprError("an agent answers by itself: leave out `endpoint` and `mode`")
+    dataset, is_local = Dataset(settings.data), not (agent or settings.endpoint)
+    if is_local:
+        require_extra("train", "a local model")
+    trained = _model_info(settings, is_local)
+    adapter = _adapter_options(settings, dataset, trained)
+    selection = select(dataset, settings.perturbation, settings.split, settings.limit, adapter)
+    trials = Trials(selection, adapter, settings.mode)
+
+    thinking = {"on": True, "off": False, "auto": trained.thinking if trained else None}[settings.thinking]
+    asking = Asking(
+        model=settings.model,
+        mode=settings.mode,
+        canonicalize=adapter,
+        notation=trained.notation_setting if trained and settings.notation == "auto" else settings.notation,
+        thinking=thinking,
+        max_new_tokens=settings.max_new_tokens,
+        temperature=settings.temperature,
+        extra_body=expect(settings.extra_body or {}, dict, "--extra-body"),
+    )
+    inform(
+        f"Evaluating {counted(len(trials.rows.samples), 'sample')} of the split {selection.split!r}, "
+        f"with {f'canonical names {dumps(adapter)}' if adapter else 'names as stored'}."
+    )
+    respondent: Respondent
+    if agent:
+        respondent = _Function(agent)
+    elif settings.endpoint:
+        respondent = RemoteModel(settings.endpoint, asking, settings)
+        how = "the endpoint's own tools" if asking.notation == "auto" else f"{asking.notation} in the prompt"
+        inform(f"Notation: {how}{'' if thinking is None else ', thinking ' + ('on' if thinking else 'off')}.")
+    else:
+        from .local import LocalModel, choose_precision, identify
+
+        own = {"weights": identify(settings.model), "precision": choose_precision(settings.precision)}
+        asking = msgspec.structs.replace(asking, thinking=bool(thinking), seed=settings.seed, **own)
+        respondent = LocalModel(asking, settings.batch_size)
+
+    info = RunInfo(
+        command=command,
+        asking=asking,
+        endpoint=settings.endpoint and without_secrets(settings.endpoint),
+        selection=selection,
+        trained_on=_trained_on(trained, dataset, trials.rows.samples),
+    )
+    if info.trained_on:
+        warn(f"the model was trained on {info.trained_on:,} of these samples")
+    return Preparation(info, trials, respondent)
+
+
+class _Function:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def answer(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Output]]:
+        for question in questions:
+            reply = self._agent(question.request)
+            if not isinstance(reply, Message):
+                raise CiprError(f"the agent returned {type(reply).__name__}, not a cipr.core.Message")
+            yield question, Output.parsed(dumps(write_messages([reply])[0]), reply.replace, question)
+
+
+def _model_info(settings: Evaluation, is_local: bool) -> ModelInfo | None:
+    if settings.model_dir:
+        if info := ModelInfo.read(Path(settings.model_dir)):
+            return info
+        raise CiprError(
+            f"{settings.model_dir} has no {FILE}: give --model-dir a folder that cipr-train wrote"
+        )
+    if is_local:
+        from ..trainer.pretrained import model_info
+
+        return model_info(settings.model)
+    return ModelInfo.read(Path(settings.model))  # servers often know a model by its folder
+
+
+def _adapter_options(
+    settings: Evaluation, dataset: Dataset, trained: ModelInfo | None
+) -> Canonicalize | None:
+    """The model's own, so that it sees what it was trained on; else the manifest's; else the defaults."""
+    own = trained.canonicalize if trained else None
+    if settings.names == "stored" or (settings.names == "auto" and not own):
+        return None
+    written = dataset.info.manifest["canonicalize"]
+    of_data = msgspec.convert(written, Canonicalize) if written else None
+    if own and of_data and own != of_data:
+        warn(f"the manifest canonicalizes with {dumps(of_data)}, but the model's {FILE} holds")
+    return own or of_data or Canonicalize()
+
+
+def _trained_on(trained: ModelInfo | None, dataset: Dataset, samples: set[str]) -> int:
+    """Another dataset is compared record by record, if it is still where it was in training."""
+    if not trained:
+        return 0
+    try:
+        training = dataset if dataset.hash == trained.dataset_hash else Dataset(trained.recipe["data"])
+        rows = training.rows(next(iter(training.info.configs)), trained.recipe["split"])
+        seen = _records(training, {row["sample_id"] for row in rows})
+    except (CiprError, KeyError):
+        return 0
+    return len(seen & _records(dataset, samples)) if training.hash == trained.dataset_hash else 0
+
+
+def _records(dataset: Dataset, samples: set[str]) -> set[tuple[str, str]]:
+    """By their files' hashes, since two manifests may name one file differently."""
+    hashes = {file.source: file.sha256 for file in dataset.info.inputs}
+    return {(hashes[source], number) for source, _, number in (each.rpartition(":") for each in samples)}

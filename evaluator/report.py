@@ -1,0 +1,143 @@
+"""`report.html`: one page that needs no other file."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any, get_args
+
+import jinja2
+
+from ..core.grading import FAILURES
+from ..core.jsontext import Json, spaced
+from ..core.records import Message, Tool
+from ..core.schema import to_pointer, type_names, walk
+from .flips import Direction, Flip, Flips, Side
+from .summary import Measures, Summary
+from .tables import LEGEND, TITLES, notes, percent, summary_tables, words
+
+_LONGEST_TEXT, _MOST_TOOLS, _MOST_MESSAGES = 2000, 24, 6
+
+
+def report_page(summary: Summary, flips: Flips) -> str:
+    files = resources.files(__package__) / "page"
+    style, script, template = (
+        (files / f"report.{kind}").read_text("utf-8") for kind in ("css", "js", "html")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"percent": percent, "words": words, "shortened": _shortened}
+    order = get_args(Direction)
+    return environment.from_string(template).render(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        run=summary.run,
+        warnings=list(summary.warnings()),
+        notes=[LEGEND, *notes(summary)],
+        sections=[_section(summary, kind) for kind in summary.measures],
+        failure_classes=FAILURES,
+        flips=[_flip(flip) for flip in sorted(flips.kept, key=lambda flip: order.index(flip.direction))],
+        all_flips=flips.counts.total(),
+    )
+
+
+def _section(summary: Summary, kind: str) -> Json:
+    measures = [each for each in summary.measures[kind] if each.turns]
+    types = [each for each in measures if each.level == "type"]
+    baselines = [each for each in measures if each.level == "overview" and not each.drop]
+    overview, *tables = summary_tables(summary, kind)
+    return {
+        "title": TITLES[kind],
+        "overview": overview,
+        "tables": tables,
+        "chart": _chart(types),
+        "failures": baselines + types if kind == "call" else [],
+    }
+
+
+def _chart(types: list[Measures]) -> Json | None:
+    """Places along the axis are percentages of its width."""
+    drops = sorted(((each.name, each.drop) for each in types if each.drop), key=lambda bar: -bar[1].value)
+    if not drops:
+        return None
+    least, most = min(0, *(drop.low for _, drop in drops)), max(0, *(drop.high for _, drop in drops))
+    step = next(step for step in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5) if (most - least) / step <= 8)
+    first, last = math.floor(least / step), max(1, math.ceil(most / step))
+
+    def place(value: float) -> float:
+        return round(100 * (value / step - first) / (last - first), 2)
+
+    return {
+        "ticks": [(place(n * step), round(100 * n * step)) for n in range(first, last + 1)],
+        "bars": [
+            {
+                "name": name,
+                "drop": drop,
+                "bar": sorted([place(0), place(drop.value)]),
+                "interval": [place(drop.low), place(drop.high)],
+            }
+            for name, drop in drops
+        ],
+    }
+
+
+def _flip(flip: Flip) -> Json:
+    question = flip.after[0]
+    request = next((m.content for m in reversed(question.request.messages) if m.role == "user"), "")
+    return {
+        "direction": flip.direction,
+        "question": question,
+        "request": request[:120],
+        "sides": [_side(flip.before, flip.after), _side(flip.after, flip.before)],
+    }
+
+
+def _side(side: Side, other: Side) -> Json:
+    """As the model saw it. What the other side lacks is marked, and goes first where not all fits."""
+    (question, verdict), opposite = side, other[0].request
+    shown, sample = question.with_roles, question.sample
+    messages = shown.messages[:-1] if question.mode == "choice" else shown.messages
+    known: set[Any] = {_tool_text(tool) for tool in opposite.tools} | set(
+        map(_message_text, opposite.messages)
+    )
+    called = {tool.origin.position for tool in sample.called_tools()}
+    ranked = sorted(
+        shown.tools, key=lambda tool: (tool.origin.position not in called, _tool_text(tool) in known)
+    )
+    kept = set(map(id, ranked[:_MOST_TOOLS]))
+    return {
+        "name": question.perturbation,
+        "verdict": verdict,
+        "reference": _message_text(
+            sample.messages[sample.reference_index(question.turn)].replace(content="")
+        ),
+        "messages": [
+            (m.role, text := _message_text(m), text not in known) for m in messages[-_MOST_MESSAGES:]
+        ],
+        "more_messages": max(0, len(messages) - _MOST_MESSAGES),
+        "tools": [(t, _tool_text(t)[2], _tool_text(t) not in known) for t in shown.tools if id(t) in kept],
+        "more_tools": len(shown.tools) - len(kept),
+    }
+
+
+def _tool_text(tool: Tool) -> tuple[str, str, str]:
+    def arguments() -> Iterator[str]:
+        for node, path in walk(tool.parameters):
+            if (path and "description" in node) or len(path or ()) == 1:
+                kind = " | ".join(type_names(node)) or "any"
+                yield f"{to_pointer(path or ())[1:]} ({kind}) {node.get('description', '')}"
+
+    return tool.name, tool.description, "\n".join(arguments())
+
+
+def _message_text(message: Message) -> str:
+    calls = (f"{call.name}({spaced(call.arguments)})" for call in message.calls)
+    return "\n".join(filter(None, (message.content, *calls)))
+
+
+def _shortened(text: str) -> str:
+    hidden = len(text) - _LONGEST_TEXT
+    return f"{text[:_LONGEST_TEXT]} … ({hidden:,} more characters)" if hidden > 0 else text

@@ -1,0 +1,115 @@
+"""`results.parquet`: a row for each graded turn."""
+
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from ..core.errors import CiprError
+from ..core.grading import Failure, expectation
+from ..support.files import write_whole
+from .folder import RESULTS
+from .trials import Question
+from .verdicts import Verdict
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    perturbation: str
+    sample_id: str
+    variant: int
+    turn: int
+    call_expected: bool
+    correct: bool | None  # None with an error
+    failure: Failure | None
+    detail: str
+    error: str | None
+    output: str
+    answer: str
+    called: bool | None
+    cut_off: bool
+    served_by: str | None
+    prompt_tokens: int | None
+    output_tokens: int | None
+    twin_mass: float | None
+    # The rest compares with the unperturbed side, where both sides were answered.
+    baseline: str | None = None
+    baseline_correct: bool | None = None
+    same_tool: bool | None = None
+    same_arguments: bool | None = None
+    kl: float | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return self.correct is not None and (self.baseline is None or self.baseline_correct is not None)
+
+
+_TYPES = {
+    pa.int32(): "variant turn prompt_tokens output_tokens",
+    pa.float64(): "twin_mass kl",
+    pa.bool_(): "call_expected correct called cut_off baseline_correct same_tool same_arguments",
+}
+_SCHEMA = pa.schema(
+    (name, next((kind for kind, names in _TYPES.items() if name in names.split()), pa.string()))
+    for name in Result.__struct_fields__
+)
+
+
+def result_of(question: Question, verdict: Verdict) -> Result:
+    output, grade = verdict.output, verdict.grade
+    has_twins = any(tool.origin.role == "twin" for tool in question.sample.tools)
+    return Result(
+        perturbation=question.perturbation,
+        sample_id=question.sample_id,
+        variant=question.variant,
+        turn=question.turn,
+        call_expected=expectation(question.sample, question.turn) != "none",
+        correct=grade.correct if grade else None,
+        failure=grade.failure if grade else None,
+        detail=grade.detail if grade else "",
+        error=output.error,
+        output=output.text,
+        answer=verdict.answer,
+        called=verdict.calls,
+        cut_off=output.cut_off,
+        served_by=output.served_by,
+        prompt_tokens=output.prompt_tokens,
+        output_tokens=output.output_tokens,
+        twin_mass=verdict.actions.twin_mass.item() if verdict.actions and has_twins else None,
+    )
+
+
+def compared(result: Result, after: Verdict, baseline: str, before: Verdict) -> Result:
+    """Malformed output agrees with nothing, not even with itself."""
+    if not (after.grade and before.grade):
+        return msgspec.structs.replace(result, baseline=baseline)
+    same_tool = after.tools is not None and after.tools == before.tools
+    same_arguments, kl = same_tool and after.arguments == before.arguments, None
+    if after.actions and before.actions:
+        from ..trainer.losses import consistency_kl
+
+        kl = consistency_kl(after.actions, before.actions).item()
+    return msgspec.structs.replace(
+        result,
+        baseline=baseline,
+        baseline_correct=before.grade.correct,
+        same_tool=same_tool,
+        same_arguments=same_arguments if kl is None else None,
+        kl=kl,
+    )
+
+
+def write_results(folder: Path, results: list[Result]) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(msgspec.to_builtins(results), _SCHEMA), sink, compression="zstd")
+    write_whole(folder / RESULTS, sink.getvalue().to_pybytes())
+
+
+def read_results(folder: Path) -> list[Result]:
+    try:
+        return msgspec.convert(pq.read_table(folder / RESULTS).to_pylist(), list[Result])
+    except (OSError, pa.ArrowException, msgspec.ValidationError):
+        raise CiprError(
+            f"{folder / RESULTS} is missing or damaged. Run: cipr-eval regrade {folder}"
+        ) from None

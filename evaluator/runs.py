@@ -1,0 +1,78 @@
+"""A run, from top to bottom: prepare, ask what has no output yet, then grade and report."""
+
+from pathlib import Path
+
+import msgspec
+
+from ..core.errors import CiprError
+from ..pipeline.store import Dataset
+from ..support.console import progress
+from ..support.files import write_json, write_whole
+from .asking import ask
+from .flips import Flips
+from .folder import REPORT, SUMMARY, Journal, RunInfo, open_run
+from .preparation import Agent, prepare
+from .report import report_page
+from .results import Result, compared, result_of, write_results
+from .selection import select
+from .settings import Evaluation, checked
+from .summary import Summary, summarize
+from .trials import Trials
+from .verdicts import Verdict, judge
+
+
+def evaluate(settings: Evaluation, agent: Agent | None = None) -> Summary:
+    """Evaluate a model, or resume doing so. An `agent`, from a request to its reply, stands in for it."""
+    settings = checked(settings)
+    folder, (info, trials, respondent) = Path(settings.out), prepare(settings, "run", agent)
+    with open_run(folder, info) as journal:
+        stopped = ask(
+            respondent,
+            journal,
+            lambda advance: (trial.question for trial in trials.each(advance)),
+            trials.total_rows,
+        )
+        summary = _grade(folder, info, trials, journal)
+    if stopped:
+        raise stopped
+    summary.health.check_answered()
+    return summary
+
+
+def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
+    """Grade a run's outputs again, without the model. `data` is its dataset, if that has moved."""
+    folder = Path(run)
+    info = RunInfo.read(folder)
+    if info.command != "run":
+        raise CiprError(f"{folder} holds an audit: its own command grades it again, and asks nothing twice")
+    old, adapter = info.selection, info.asking.canonicalize
+    names = [each.name for each in old.perturbations]
+    selection = select(Dataset(data or old.folder), names, old.split, old.limit, adapter)
+    info, trials = (
+        msgspec.structs.replace(info, selection=selection),
+        Trials(selection, adapter, info.asking.mode),
+    )
+    with open_run(folder, info) as journal:
+        return _grade(folder, info, trials, journal)
+
+
+def _grade(folder: Path, info: RunInfo, trials: Trials, journal: Journal) -> Summary:
+    results: list[Result] = []
+    unperturbed: dict[tuple[str, str, int], Verdict] = {}
+    flips = Flips(len(info.selection.perturbations))
+    with progress("Grading", trials.total_rows) as advance:
+        for question, baseline in trials.each(advance):
+            verdict = judge(question, journal[question])
+            result = result_of(question, verdict)
+            if baseline:
+                before = unperturbed[baseline.perturbation, baseline.sample_id, baseline.turn]
+                result = compared(result, verdict, baseline.perturbation, before)
+                flips.consider((baseline, before), (question, verdict))
+            else:
+                unperturbed[question.perturbation, question.sample_id, question.turn] = verdict
+            results.append(result)
+    summary = summarize(info, results, trials.skipped)
+    write_results(folder, results)
+    write_whole(folder / REPORT, report_page(summary, flips).encode())
+    write_json(folder / SUMMARY, summary)
+    return summary

@@ -1,0 +1,87 @@
+"""A run's figures as tables."""
+
+from collections.abc import Iterator
+
+from ..core.grading import FAILURES
+from ..support.tables import Table
+from .statistics import Estimate
+from .summary import Measures, Summary
+
+TITLES = {"call": "Turns that should call", "no_call": "Turns that should not call"}
+LEGEND = "Figures are percentages, with 95% intervals clustered by sample."
+
+
+def percent(estimate: Estimate | None, interval: bool = True) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = (f"{round(100 * n, 1) + 0:.1f}" for n in (estimate.value, estimate.low, estimate.high))
+    return f"{value} [{low}, {high}]" if interval else value
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def summary_text(summary: Summary) -> str:
+    tables = (table for kind in summary.measures for table in summary_tables(summary, kind))
+    return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes(summary), *summary.warnings()])])
+
+
+def notes(summary: Summary) -> Iterator[str]:
+    if summary.skipped:
+        skipped = ", ".join(f"{name} {rows:,}" for name, rows in summary.skipped.items())
+        yield f"Rows left out of both sides, as a step could not apply: {skipped}."
+
+
+def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
+    overview, types, orders = (
+        [each for each in summary.measures[kind] if each.level == level]
+        for level in ("overview", "type", "order")
+    )
+    gap = [{"interface": "gap", "accuracy": percent(summary.gap[kind])}] if kind in summary.gap else []
+    title = TITLES[kind]
+    yield Table.of(title, [*({"interface": each.name} | _figures(each) for each in overview), *gap])
+    if len(types) > 1:
+        yield Table.of(
+            f"{title}, by type", ({"type": each.name} | _figures(each, baseline=True) for each in types)
+        )
+    if orders:
+        by_order: dict[str, dict[str, str]] = {}
+        for each in orders:
+            by_order.setdefault(each.name, {"type": each.name})[words(str(each.order))] = percent(
+                each.accuracy
+            )
+        yield Table.of(f"{title}: accuracy by the order of the tools", by_order.values())
+    if any(each.tool_selection for each in overview):
+        yield Table.of(f"{title}: how far they get", map(_stages, overview))
+    if kind == "call" and any(each.failures for each in overview):
+        yield Table.of(f"{title}: failures, in turns", map(_failures, overview))
+
+
+def _figures(each: Measures, baseline: bool = False) -> dict[str, str]:
+    return {
+        "turns": f"{each.turns:,}",
+        "errors": f"{each.errors:,}" if each.errors else "",
+        "original": percent(each.baseline, interval=False) if baseline else "",
+        "accuracy": percent(each.accuracy),
+        "drop": percent(each.drop),
+        "same tool": percent(each.same_tool, interval=False),
+        "same arguments": percent(each.same_arguments, interval=False),
+        "calls": percent(each.call_rate, interval=False),
+        "twin mass": percent(each.twin_mass, interval=False),
+        "KL (nats)": f"{each.kl.value:.3f}" if each.kl else "",
+    }
+
+
+def _stages(each: Measures) -> dict[str, str]:
+    return {
+        "interface": each.name,
+        "tool selection": percent(each.tool_selection),
+        "parameter identification": percent(each.parameter_identification),
+        "content filling": percent(each.accuracy),
+    }
+
+
+def _failures(each: Measures) -> dict[str, str]:
+    counts = {words(name): f"{each.failures[name]:,}" if name in each.failures else "" for name in FAILURES}
+    return {"interface": each.name} | counts

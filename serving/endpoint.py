@@ -1,0 +1,147 @@
+"""A patient client for an OpenAI-compatible endpoint."""
+
+import email.utils
+import math
+import random
+import textwrap
+import time
+from datetime import UTC
+from typing import Any, Self
+
+import anyio
+import httpx2
+
+from ..core.errors import CiprError
+from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, loads
+
+_ROUTE = "/chat/completions"
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0  # seconds
+_WORTH_RETRYING = (408, 409, 425, 429)  # and all from 500
+_OUTAGES = (401, 403, 404, 405, 429, 502, 503)
+_SHORTEST_SECRET = 8  # shorter keys are placeholders, such as EMPTY, and may be part of any text
+
+
+class EndpointError(CiprError):
+    def __init__(self, cause: str, *, retry: bool = True, outage: bool = False) -> None:
+        super().__init__(cause)
+        self.retry = retry
+        self.outage = outage  # whether any other request would have failed as well
+
+
+def without_secrets(url: str) -> str:
+    """A URL that is fit to show and store. Raises `CiprError` if it is not one of HTTP."""
+    try:
+        parsed = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        parsed = httpx2.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise CiprError("the endpoint should be a URL such as http://localhost:8000/v1")
+    return str(parsed.copy_with(userinfo=b"", query=None, fragment=None))
+
+
+class Endpoint:
+    """Use it with `async with`. It follows no redirect, which could carry the key elsewhere."""
+
+    def __init__(self, url: str, api_key: str = "", timeout: float = 120, retries: int = 5) -> None:
+        self.shown = without_secrets(url)
+        base = httpx2.URL(url)
+        self._url = base.copy_with(path=(base.path.rstrip("/").removesuffix(_ROUTE) or "/v1") + _ROUTE)
+        self._key, self._timeout, self._retries = api_key.strip(), timeout, retries
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise CiprError("the API key holds characters that cannot be sent in a header")
+        self._paused_until = 0.0
+
+    async def __aenter__(self) -> Self:
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
+        self._client = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.aclose()
+
+    async def complete(self, request: Json) -> Json:
+        """A response with a message in its first choice. Raises `EndpointError` once retries are spent."""
+        for attempt in range(self._retries):
+            try:
+                return await self._attempt(request)
+            except EndpointError as error:
+                if not error.retry:
+                    raise
+            await anyio.sleep(
+                min(_FIRST_WAIT * 2 ** min(attempt, 10), _LONGEST_WAIT) * random.uniform(0.5, 1)
+            )
+        return await self._attempt(request)
+
+    async def _attempt(self, request: Json) -> Json:
+        while (pause := self._paused_until - time.monotonic()) > 0:
+            await anyio.sleep(pause)
+        try:
+            with anyio.fail_after(self._timeout):  # over the whole exchange, or a trickle would never end
+                response, text = await self._post(request)
+        except TimeoutError:
+            raise EndpointError(f"no answer within {self._timeout:g} s") from None
+        except httpx2.HTTPError as error:
+            cause = self._redacted(f"{type(error).__name__}: {error}")
+            raise EndpointError(cause, outage=isinstance(error, httpx2.ConnectError)) from None
+        if not response.is_success:
+            raise self._refusal(response, text)
+        try:
+            body = loads(text)
+        except CiprError as error:
+            raise EndpointError(f"the response is {error}") from None
+        match body:
+            case {"choices": [{"message": dict()}, *_]}:
+                return dict(body)
+        raise EndpointError(f"the response has no message: {_gist(text)}")
+
+    async def _post(self, request: Json) -> tuple[httpx2.Response, str]:
+        async with self._client.stream("POST", self._url, content=dumps(request)) as response:
+            body = bytearray()
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > MAX_RECORD_BYTES:
+                    raise EndpointError(
+                        f"the response passes the limit of {MAX_RECORD_BYTES >> 20} MB", retry=False
+                    )
+        return response, self._redacted(body.decode(errors="replace"))
+
+    def _refusal(self, response: httpx2.Response, text: str) -> EndpointError:
+        status, wait = response.status_code, _seconds(response.headers.get("Retry-After", ""))
+        cause, retry = f"HTTP {status}: {_gist(text)}", status >= 500 or status in _WORTH_RETRYING
+        if wait > _LONGEST_RETRY_AFTER:
+            return EndpointError(f"{cause} (retry after {wait:,.0f} s)", retry=False, outage=True)
+        # A rate limit is the account's, so every request waits.
+        self._paused_until = max(self._paused_until, time.monotonic() + wait)
+        return EndpointError(cause, retry=retry, outage=status in _OUTAGES or response.is_redirect)
+
+    def _redacted(self, text: str) -> str:
+        """Servers quote the key in their errors."""
+        if len(self._key) < _SHORTEST_SECRET:
+            return text
+        return text.replace(self._key, "[key]").replace(self._key.replace("/", "\\/"), "[key]")
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        return seconds if math.isfinite(seconds := float(retry_after)) else 0
+    except ValueError:
+        try:
+            date = email.utils.parsedate_to_datetime(retry_after)
+        except ValueError:
+            return 0
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
+
+
+def _gist(text: str) -> str:
+    body: Any
+    try:
+        body = loads(text)
+    except CiprError:
+        body = None
+    match body:
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"detail": str(text)}:
+            pass
+    return textwrap.shorten(text[:1000], 300) or "(empty)"
