@@ -1,7 +1,8 @@
 """The turns that a perturbation changed, kept for the report."""
 
-from collections import Counter
-from typing import Literal, NamedTuple
+import bisect
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, get_args
 
 from .trials import Question
 from .verdicts import Verdict
@@ -19,11 +20,11 @@ class Flip(NamedTuple):
 
 
 class Flips:
-    """The first few of each perturbation in each direction, and a count of all."""
+    """A few of each perturbation in each direction, drawn by hash, and a count of all."""
 
     def __init__(self, perturbations: int) -> None:
-        self.kept: list[Flip] = []
-        self.counts: Counter[tuple[str, Direction]] = Counter()
+        self.total = 0
+        self._kept: dict[tuple[str, Direction], list[Flip]] = {}
         self._most = max(_FEWEST_OF_A_KIND, _SHOWN // (3 * perturbations))
 
     def consider(self, before: Side, after: Side) -> None:
@@ -35,6 +36,12 @@ class Flips:
             if (old.tools, old.arguments) == (new.tools, new.arguments):
                 return
             direction = "changed"
-        self.counts[question.perturbation, direction] += 1
-        if self.counts[question.perturbation, direction] <= self._most:
-            self.kept.append(Flip(direction, before, after))
+        self.total += 1
+        kept = self._kept.setdefault((question.perturbation, direction), [])
+        bisect.insort(kept, Flip(direction, before, after), key=lambda flip: flip.after[0].key)
+        del kept[self._most :]
+
+    def __iter__(self) -> Iterator[Flip]:
+        """Those that broke come first."""
+        kinds = sorted(self._kept, key=lambda kind: get_args(Direction).index(kind[1]))
+        return (flip for kind in kinds for flip in self._kept[kind])

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any, get_args
+from typing import Any
 
 import jinja2
 
@@ -13,7 +13,7 @@ from ..core.grading import FAILURES
 from ..core.jsontext import Json, spaced
 from ..core.records import Message, Tool
 from ..core.schema import to_pointer, type_names, walk
-from .flips import Direction, Flip, Flips, Side
+from .flips import Flip, Flips, Side
 from .summary import Measures, Summary
 from .tables import LEGEND, TITLES, notes, percent, summary_tables, words
 
@@ -29,7 +29,6 @@ def report_page(summary: Summary, flips: Flips) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"percent": percent, "words": words, "shortened": _shortened}
-    order = get_args(Direction)
     return environment.from_string(template).render(
         style=style,
         script=script,
@@ -39,8 +38,8 @@ def report_page(summary: Summary, flips: Flips) -> str:
         notes=[LEGEND, *notes(summary)],
         sections=[_section(summary, kind) for kind in summary.measures],
         failure_classes=FAILURES,
-        flips=[_flip(flip) for flip in sorted(flips.kept, key=lambda flip: order.index(flip.direction))],
-        all_flips=flips.counts.total(),
+        flips=list(map(_flip, flips)),
+        all_flips=flips.total,
     )
 
 

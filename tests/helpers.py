@@ -86,3 +86,15 @@ def all_rows(dataset, perturbation="twins"):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def reply(*calls, content=""):
+    return read_sample({"messages": [assistant(*calls, content=content)]}).messages[0]
+
+
+def line(summary, name, kind="call", level=None, order=None):
+    """One line of a summary's or a comparison's tables."""
+    lines = (getattr(summary, "measures", None) or summary.rows)[kind]
+    return next(
+        each for each in lines if (each.name, each.order) == (name, order) and level in (None, each.level)
+    )

@@ -101,7 +101,9 @@ def _reference(call: Call, tools: list[Any]) -> Json:
     """
     required = _declaration(call.name, tools, "required", list)
     declared = _declaration(call.name, tools, "properties", dict) or call.arguments
-    chosen = _choose({k: values for k, values in call.arguments.items() if k in declared or OMITTABLE not in values})
+    chosen = _choose(
+        {k: values for k, values in call.arguments.items() if k in declared or OMITTABLE not in values}
+    )
     return {
         key: chosen.get(key, OMITTABLE)
         for key, accepted in call.arguments.items()

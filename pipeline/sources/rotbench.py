@@ -11,8 +11,7 @@ import msgspec
 from ...core.chat import read_sample
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect, loads_at
-from ...core.linking import link_calls
-from ...core.records import Answers, Call, Sample, Tool
+from ...core.records import Answers, Call, Message, Sample, Tool
 from ...transforms.rotbench import META_KEY, ToolNoise
 from ..containers import read_records
 from .base import Format
@@ -88,13 +87,19 @@ def _read_item(record: Json) -> Sample:
 
     # The last two tools ask the user and finish, in words that nobody could match.
     free_text = {tool.name for tool in sample.tools[-2:]}
+    # The noisy files show that a shared name means the last tool that bears it.
+    targets = {tool.name: tool.origin.position for tool in sample.tools}
 
     def alternative(name: str, arguments: Json) -> tuple[Call]:
         values = {k: [] if v == _ANY_VALUE or name in free_text else [v] for k, v in arguments.items()}
-        return (Call(name, values),)
+        return (Call(name, values, target=targets.get(name)),)
+
+    def linked(message: Message) -> Message:
+        return message.replace(calls=tuple(c.replace(target=targets.get(c.name)) for c in message.calls))
 
     alternatives = tuple(alternative(**answer["tool_calls"][0]) for answer in accepted)
-    return link_calls(sample.replace(answers=Answers("calls", alternatives, rules="exact")))
+    answers = Answers("calls", alternatives, rules="exact")
+    return sample.replace(messages=tuple(map(linked, sample.messages)), answers=answers)
 
 
 def _assistant(value: Any) -> Json:

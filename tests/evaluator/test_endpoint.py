@@ -1,0 +1,266 @@
+"""Runs through a scripted endpoint on loopback."""
+
+import email.utils
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from cipr.core import NOTATIONS, CiprError
+from cipr.evaluator import Evaluation, evaluate, regrade
+from cipr.evaluator.cli import main
+from cipr.serving import endpoint as client
+from helpers import ROOT, assistant, build_records, call, contents, line, record, reply, tool, user
+from scripted import completion, endpoint
+
+RIGHT = completion(calls=[("get_weather", '{"city": "Oslo"}')])
+KEY = "dummy-key/0123456789"
+REWORDED = {"canonicalize": False, "perturbations": {"wrap": [{"reword_request": {"variant": "wrap"}}]}}
+
+
+@pytest.fixture(autouse=True)
+def quick_and_keyed(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def data(folder, count=1, **fields):
+    return str(
+        build_records(folder, [record(f"Oslo {n}?", **fields) for n in range(count)], **REWORDED).folder
+    )
+
+
+def run(folder, server, count=1, fields=None, **settings):
+    source = data(folder, count, **fields or {})
+    return evaluate(
+        Evaluation(data=source, model="m", out=str(folder / "run"), endpoint=server.url, **settings)
+    )
+
+
+def test_a_troubled_endpoint_loses_no_item(tmp_path):
+    whole = json.dumps(RIGHT)
+
+    def trickle(handler):
+        handler.send(200, " ", Content_Length=999)
+        for _ in range(200):
+            time.sleep(0.05)
+            handler.wfile.write(b" ")
+
+    troubles = [
+        lambda handler: handler.send(429, "slow down", Retry_After=0),
+        lambda handler: handler.send(500, "<html>oops</html>"),
+        lambda handler: time.sleep(1.5),
+        lambda handler: handler.send(200, whole[:40]),
+        lambda handler: handler.send(200, whole[:40], Content_Length=len(whole)),
+        lambda handler: handler.send(200, '{"choices": []}'),
+        lambda handler: None,
+        trickle,
+    ]
+
+    def script(body, handler):
+        number = int(re.search(r"\d+", body["messages"][0]["content"])[0])
+        return RIGHT if handler.attempt > 2 else troubles[(number + handler.attempt) % len(troubles)](handler)
+
+    with endpoint(script) as server:
+        summary = run(tmp_path, server, 8, timeout=1, concurrency=16)
+    assert (summary.health.turns, summary.health.errors, len(server.requests)) == (16, {}, 48)
+    assert line(summary, "wrap").accuracy.value == line(summary, "original").accuracy.value == 1
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_holds_back_every_request(tmp_path, as_date):
+    def script(body, handler):
+        if handler.number == 1:
+            handler.server.until = int(time.time()) + 2
+            wait = email.utils.formatdate(handler.server.until, usegmt=True) if as_date else 2
+            return handler.send(429, "", Retry_After=wait)
+        time.sleep(0.5)
+        return RIGHT
+
+    with endpoint(script) as server:
+        run(tmp_path, server, 2, concurrency=2)
+    assert [request["at"] > server.until - 0.05 for request in server.requests[2:]] == [True] * 3
+
+
+def test_concurrency_is_bounded_and_used(tmp_path):
+    together, running = threading.Barrier(3), []
+
+    def script(body, handler):
+        running.append(1)
+        handler.server.most = max(getattr(handler.server, "most", 0), len(running))
+        together.wait(20)
+        time.sleep(0.05)
+        running.pop()
+        return RIGHT
+
+    with endpoint(script) as server:
+        assert run(tmp_path, server, 6, concurrency=3, retries=0).health.errors == {}
+    assert server.most == 3
+
+
+def test_an_error_is_counted_apart_and_asked_again(tmp_path):
+    def script(body, handler):
+        is_refused = body["messages"][0]["content"] == "Oslo 0?" and handler.attempt == 1
+        return handler.send(400, '{"error": {"message": "too long"}}') if is_refused else RIGHT
+
+    with endpoint(script) as server:
+        summary = run(tmp_path, server, 3)
+        for found in (line(summary, "original"), line(summary, "wrap")):
+            assert (found.turns, found.errors, found.accuracy.value, found.failures) == (2, 1, 1, {})
+        assert "1 of 6 turns have no answer" in str(summary)
+        assert "HTTP 400: too long" in (tmp_path / "run/report.html").read_text()
+        assert (run(tmp_path, server, 3).health.errors, len(server.requests)) == ({}, 7)
+
+
+def test_the_key_is_sent_and_never_written(tmp_path):
+    def script(body, handler):
+        echo = f"bad key {handler.headers['Authorization']}"
+        return handler.send(400, echo) if handler.number == 1 else completion(echo)
+
+    with endpoint(script) as server:
+        url = f"{server.url}?token=another-secret"
+        done = CliRunner().invoke(
+            main, ["run", data(tmp_path), "--model=m", f"--endpoint={url}", f"--out={tmp_path}/run"]
+        )
+    assert done.exit_code == 0, done.output
+    assert {(r["path"], r["headers"]["Authorization"]) for r in server.requests} == {
+        ("/v1/chat/completions?token=another-secret", f"Bearer {KEY}")
+    }
+    written = b"".join(contents(tmp_path / "run").values()) + done.output.encode()
+    assert b"bad key Bearer [key]" in written
+    assert not re.search(rb"0123456789\b|another-secret", written)
+
+
+@pytest.mark.parametrize("status", [401, 302])
+def test_an_outage_stops_the_run_early_and_a_mended_one_may_change_its_settings(tmp_path, status):
+    with endpoint(lambda body, handler: handler.send(status, "no", Location="/elsewhere")) as server:
+        with pytest.raises(CiprError, match=rf"keeps failing \(HTTP {status}: no\)"):
+            run(tmp_path, server, 50, concurrency=2)
+        assert len(server.requests) <= 10
+        server.script = lambda *_: RIGHT
+        assert run(tmp_path, server, 50, temperature=1).health.errors == {}
+
+
+def test_no_server_is_one_clear_error(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        flags = [
+            f"--endpoint=http://127.0.0.1:{closed.getsockname()[1]}",
+            "--retries=0",
+            f"--out={tmp_path}/run",
+        ]
+        done = CliRunner().invoke(main, ["run", data(tmp_path), "--model=m", *flags])
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert "Error: no question was answered: ConnectError" in done.stderr
+
+
+def test_a_killed_run_asks_nothing_twice(tmp_path):
+    stalled, release = threading.Event(), threading.Event()
+
+    def script(body, handler):
+        if handler.number == 8:
+            stalled.set()
+            release.wait(60)
+        return RIGHT
+
+    with endpoint(script) as server:
+        flags = [
+            data(tmp_path, 10),
+            "--model=m",
+            f"--endpoint={server.url}",
+            f"--out={tmp_path}/run",
+            "--concurrency=1",
+        ]
+        with subprocess.Popen(
+            [sys.executable, "-c", "from cipr.evaluator.cli import main; main()", "run", *flags]
+        ) as process:
+            assert stalled.wait(60)
+            process.kill()
+        release.set()
+        with (tmp_path / "run/outputs.jsonl").open("a") as lines:
+            lines.write('{"key": "cut sho')
+        assert regrade(tmp_path / "run").health.errors == {"not asked yet": 13}
+        assert run(tmp_path, server, 10).health.errors == {}
+    bodies = [json.dumps(request["body"]) for request in server.requests]
+    assert (len(bodies), len(set(bodies)), bodies.count(bodies[7])) == (21, 20, 2)
+    assert regrade(tmp_path / "run").health.errors == {}
+
+
+def test_refused_names_are_mapped_there_and_back(tmp_path):
+    names = ["sky.now", "sky_now", "sky now", "天气", "x" * 70 + ".a", "y" + "x" * 70 + ".a"]
+    history = [
+        user("First"),
+        assistant(call("sky.now"), weight=0),
+        {"role": "tool", "content": "1", "name": "sky.now"},
+    ]
+    fields = {
+        "tools": list(map(tool, names)),
+        "messages": [*history, user("All"), assistant(*map(call, names))],
+    }
+
+    def script(body, handler):
+        sent = [each["function"]["name"] for each in body["tools"]]
+        assert all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name) for name in sent)
+        _, turn, result, _ = body["messages"]
+        assert turn["tool_calls"][0]["function"] == {"name": sent[0], "arguments": "{}"}
+        assert (result["name"], result["tool_call_id"], "weight" in turn) == (
+            sent[0],
+            turn["tool_calls"][0]["id"],
+            False,
+        )
+        return completion(calls=[(name, "{}") for name in sent])
+
+    with endpoint(script) as server:
+        assert line(run(tmp_path, server, fields=fields, retries=0), "wrap").accuracy.value == 1
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_in_prompt_notations_under_canonical_names(tmp_path, notation):
+    text = NOTATIONS[notation].write_turn(reply(call("function_01", arg_01="Oslo")))
+    with endpoint(lambda *_: completion(f"A <tool_call> then.</think>{text}")) as server:
+        summary = run(
+            tmp_path, server, notation=notation, names="canonical", extra_body='{"max_tokens": null, "n": 1}'
+        )
+    assert line(summary, "wrap").accuracy.value == 1
+    for body in (request["body"] for request in server.requests):
+        assert body.keys() == {"model", "messages", "temperature", "n"}
+        assert "function_01" in body["messages"][0]["content"]
+        assert "get_weather" not in str(body)
+
+
+def test_a_served_models_cipr_json_is_followed(tmp_path, capsys):
+    with endpoint(lambda *_: RIGHT) as server:
+        asking = run(tmp_path, server, model_dir=str(ROOT / "tests/stored/model-v1")).run.asking
+    assert (asking.notation, asking.canonicalize.arguments) == ("hermes", True)
+    assert server.requests[0]["body"]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert re.search("canonical names.*\n.*hermes in the prompt, thinking off", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("response", "failure"),
+    [
+        (completion("I cannot: `get_weather` (the tool) is of no use."), None),
+        (completion(""), None),
+        (completion("Well, it is like", finish_reason="length"), None),
+        (completion("", finish_reason="length"), "malformed_output"),
+        (completion("<think>So", finish_reason="length"), "malformed_output"),
+        (completion(calls=[("get_weather", '{"city": "Os')]), "malformed_output"),
+        (completion('<tool_call>{"name": "x"'), "malformed_output"),
+        (completion('```json\n{"name": "get_weather", "arguments": {}}'), "malformed_output"),
+        (completion("Sure.\n[get_weather(city=Oslo"), "malformed_output"),
+        (RIGHT, "needless_call"),
+    ],
+)
+@pytest.mark.parametrize("notation", ["auto", "hermes"])
+def test_a_failed_call_is_not_abstaining(tmp_path, response, failure, notation):
+    with endpoint(lambda *_: response) as server:
+        summary = run(
+            tmp_path, server, fields={"messages": [user("Hi"), assistant(content="Hi")]}, notation=notation
+        )
+    assert line(summary, "wrap", "no_call").failures == ({failure: 1} if failure else {})

@@ -1,0 +1,207 @@
+"""Runs on transformers models, in this process and behind `transformers serve`."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+import tiny
+from cipr.core import NOTATIONS, CiprError, Pair
+from cipr.evaluator import Evaluation, evaluate, regrade
+from cipr.pipeline import build
+from cipr.trainer import Policy, Recipe, action_distribution, consistency_kl, train
+from helpers import DEMO, all_rows, assistant, build_records, call, line, record, user
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(dataset, model, out, **settings):
+    summary = evaluate(Evaluation(data=str(dataset.folder), model=str(model), out=str(out), **settings))
+    return summary, pq.read_table(out / "results.parquet").to_pylist()
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return build({"sources": [str(DEMO)]}, tmp_path_factory.mktemp("demo"))
+
+
+@pytest.mark.parametrize("notation", ["auto", *NOTATIONS])
+def test_a_model_that_knows_the_answers_scores_them(tmp_path, notation):
+    records = [record(), record(messages=[user("Hi"), assistant(content="Hello.")])]
+    dataset = build_records(tmp_path, records, perturbations={"p": ["relabel"]})
+    pairs = [Pair.from_row(row) for row in all_rows(dataset, "p")]
+    tokenizer = tiny.tokenizer(template=tiny.real_template("llama3_1") if notation == "auto" else tiny.CHATML)
+    policy = Policy(tiny.model(), tokenizer, notation)
+    tiny.fit(
+        policy, [pairs[0].canonical, pairs[0].perturbed, pairs[1].canonical, pairs[1].perturbed], until=0.7
+    )
+    policy.model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    for mode in ("generate", "choice"):
+        _, rows = run(dataset, tmp_path / "model", tmp_path / mode, notation=notation, mode=mode)
+        assert [(row["correct"], row["cut_off"]) for row in rows] == [(True, False)] * 4
+        assert [row["same_tool"] for row in rows if row["baseline"]] == [True] * 2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_batches_give_what_single_prompts_give(demo, tmp_path, architecture):
+    model = tiny.save(tmp_path / "model", architecture)
+    one, many = (
+        [
+            row["output"]
+            for row in run(demo, model, tmp_path / str(n), batch_size=n, max_new_tokens=6, limit=5)[1]
+        ]
+        for n in (1, 7)
+    )
+    assert one == many
+    assert len(set(one)) > 1
+
+
+def test_choice_gives_the_readouts_figures_in_one_pass_each(tmp_path, monkeypatch):
+    both = assistant(call("get_weather", city="Oslo"), call("set_timer", minutes=5))
+    dataset = build_records(tmp_path, [record(), record(messages=[user("Both"), both])], variants=2)
+    model, reads, read = tiny.save(tmp_path / "model"), [], Policy.read
+    sides = [Pair.from_row(row).canonical for row in all_rows(dataset)]
+    tiny.fit(Policy.load(model), sides, until=0.1).model.save_pretrained(model)  # or it would never call
+    with monkeypatch.context() as patch:
+        patch.setattr(Policy, "read", lambda *arguments: reads.append(1) or read(*arguments))
+        summary, rows = run(dataset, model, tmp_path / "run", mode="choice")
+    assert len(reads) == 2 + 4
+
+    policy = Policy.load(model)
+    for row, stored in zip((row for row in rows if row["baseline"]), all_rows(dataset), strict=True):
+        pair = Pair.from_row(stored)
+        perturbed, canonical = (
+            action_distribution(policy, side) for side in (pair.perturbed, pair.canonical)
+        )
+        assert row["twin_mass"] == pytest.approx(perturbed.twin_mass.item(), rel=1e-3)
+        assert row["kl"] == pytest.approx(consistency_kl(perturbed, canonical).item(), rel=1e-3)
+        assert row["kl"] > 0.01
+        likeliest = max(perturbed.offered, key=lambda name: perturbed.offered[name][0])
+        assert f": {likeliest} (" in row["answer"]
+    assert regrade(tmp_path / "run") == summary
+
+
+def test_choice_is_not_told_the_answer_by_the_references_own_words(tmp_path):
+    model, oslo = tiny.save(tmp_path / "model"), call("get_weather", city="Oslo")
+    turns = {
+        "bare": assistant(oslo),
+        "telling": assistant(oslo, content="get_weather it is", reasoning="get_weather"),
+    }
+    outputs = []
+    for name, turn in turns.items():
+        dataset = build_records(tmp_path / name, [record(messages=[user("Oslo?"), turn])])
+        run(dataset, model, tmp_path / name / "run", mode="choice", thinking="on")
+        outputs.append((tmp_path / name / "run/outputs.jsonl").read_text())
+    assert outputs[0] == outputs[1]
+
+
+def test_choice_through_the_adapter_tells_a_decoy_from_the_right_tool(tmp_path):
+    records = [record(f"Oslo {n}?") for n in range(6)]
+    dataset = build_records(tmp_path, records, suite="paper", perturbations={})
+    kinds = ["cost-tag-explicit-first", "cost-tag-explicit-second"]
+    _, rows = run(
+        dataset,
+        tiny.save(tmp_path / "m"),
+        tmp_path / "run",
+        mode="choice",
+        names="canonical",
+        perturbation=kinds,
+    )
+    classes = dict(zip(kinds, ([None, "decoy", "wrong_tool"], ["decoy", None, "wrong_tool"]), strict=True))
+    perturbed = [row for row in rows if row["baseline"]]
+    assert len(perturbed) == 12
+    for row in perturbed:
+        assert (
+            row["failure"]
+            == classes[row["perturbation"]][int(row["answer"].partition("function_")[2][:2]) - 1]
+        )
+
+
+def test_a_trained_model_brings_its_settings_and_a_new_one_is_not_resumed(demo, tmp_path, capsys):
+    recipe = {"data": str(demo.folder), "model": tiny.save(tmp_path / "base"), "out": str(tmp_path / "model")}
+    train(Recipe(**recipe, max_steps=1, notation="pythonic"))
+    other = build(
+        {"sources": [{"path": str(DEMO), "name": "again"}], "suite": "rewording"}, tmp_path / "other"
+    )
+    summary, _ = run(other, recipe["out"], tmp_path / "run", mode="choice", limit=3)
+    assert (summary.run.asking.notation, summary.run.asking.canonicalize.describe) == ("pythonic", True)
+    assert "trained on 3 of these samples" in capsys.readouterr().err
+    train(Recipe(**recipe, max_steps=2, notation="pythonic", overwrite=True))
+    with pytest.raises(CiprError, match="holds a run with weights"):
+        run(other, recipe["out"], tmp_path / "run", mode="choice", limit=3)
+
+
+@pytest.mark.parametrize("mode", ["generate", "choice"])
+def test_a_prompt_too_long_is_an_error_and_not_a_wrong_answer(tmp_path, mode):
+    dataset = build_records(tmp_path, [record(), record("Oslo? " * 3000)])
+    summary, _ = run(dataset, tiny.save(tmp_path / "model"), tmp_path / "run", mode=mode, max_new_tokens=2)
+    assert summary.health.errors == {"the prompt does not fit the model's context of 2,048 tokens": 2}
+    assert (line(summary, "twins").turns, line(summary, "twins").errors) == (1, 1)
+
+
+def test_sampling_is_seeded(demo, tmp_path):
+    model = tiny.save(tmp_path / "model")
+    first, again, other = (
+        [
+            row["output"]
+            for row in run(
+                demo, model, tmp_path / str(n), temperature=1, seed=seed, limit=1, max_new_tokens=5
+            )[1]
+        ]
+        for n, seed in enumerate((1, 1, 2))
+    )
+    assert first == again != other
+
+
+def test_smollm2_says_the_same_in_process_and_through_a_real_server(tmp_path):
+    model = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    dataset = build_records(tmp_path, [record()])
+    settings = {"notation": "hermes", "max_new_tokens": 12, "precision": "fp32"}
+    with subprocess.Popen([*command, "--dtype=float32", "--device=cpu"], env=environment) as server:
+        try:
+            _, local = run(dataset, model, tmp_path / "local", **settings)
+            while server.poll() is None and not listens(port):
+                time.sleep(0.2)
+            url, unused = f"http://127.0.0.1:{port}/v1", "CIPR_TEST_NO_KEY"
+            _, served = run(dataset, model, tmp_path / "served", endpoint=url, api_key_env=unused, **settings)
+        finally:
+            server.kill()
+    for column in ("output", "prompt_tokens", "failure"):
+        assert [row[column] for row in served] == [row[column] for row in local], json.dumps(served)
+    assert all(row["output"] for row in local)
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("mode", ["generate", "choice"])
+def test_on_cuda(demo, tmp_path, mode):
+    summary, rows = run(
+        demo, tiny.save(tmp_path / "model"), tmp_path / "run", mode=mode, limit=4, max_new_tokens=4
+    )
+    assert summary.run.asking.precision == "bf16"
+    assert {row["error"] for row in rows} == {None}

@@ -1,0 +1,77 @@
+"""Scripted models: policies that need no weights, and an endpoint on loopback."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from cipr.core import Pair
+from cipr.core.chat import write_messages, write_tools
+from cipr.transforms import Canonicalize
+
+
+def _seen(meta, messages, tools):
+    return json.dumps([meta.get("id"), write_messages(messages), write_tools(tools)])
+
+
+def oracle(dataset, canonical=False, samples=None):
+    """Answers with the reference of whichever side it is shown. It does not use the adapter."""
+    written, references = dataset.info.manifest["canonicalize"], {}
+    options = Canonicalize(**written) if written else Canonicalize()
+    for name, config in dataset.info.configs.items():
+        rows = (row for split in config.rows for row in dataset.rows(name, split))
+        for pair in (Pair.from_row(row) for row in rows if not samples or row["source_id"] in samples):
+            for side in (pair.canonical, pair.perturbed):
+                side = options.apply(side) if canonical and not config.canonicalize else side
+                for index in side.reference_indices():
+                    references[_seen(side.meta, side.messages[:index], side.tools)] = side.messages[index]
+    return lambda request: references[_seen(request.meta, request.messages, request.tools)]
+
+
+def completion(content=None, calls=(), finish_reason="stop", **fields):
+    """A response. A call is a name, and its arguments as they go on the wire."""
+    listed = [{"id": "c", "type": "function", "function": {"name": n, "arguments": a}} for n, a in calls]
+    message = {"role": "assistant", "content": content, "tool_calls": listed or None}
+    return {"model": "scripted", "choices": [{"message": message, "finish_reason": finish_reason}]} | fields
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(
+                {"body": body, "headers": self.headers, "path": self.path, "at": time.time()}
+            )
+            self.attempt = sum(request["body"] == body for request in server.requests)
+            self.number = len(server.requests)
+        with contextlib.suppress(ConnectionError):
+            if (response := server.script(body, self)) is not None:
+                self.send(200, json.dumps(response))
+
+    def send(self, status, text, **headers):
+        data = text.encode()
+        self.send_response(status)
+        for name, value in ({"Content_Length": len(data)} | headers).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def endpoint(script):
+    """`script(body, handler)` returns a response, or sends one of its own."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
+        server.request_queue_size = 128
+        server.server_bind()
+        server.server_activate()
+        server.script, server.requests, server.lock = script, [], threading.Lock()
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
