@@ -66,12 +66,12 @@ def test_the_code_of_a_page_runs(page, tmp_path, stand_in):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / target).read_text()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower().replace("`", "")
 
 
 def test_the_public_names_are_the_documented_ones():
     table = re.findall(r"^\| `(cipr\.\w+)` \|(.*)", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
-    assert len(table) == 4
+    assert len(table) == 6
     for package, names in table:
         module = importlib.import_module(package)
         assert sorted(re.findall(r"`(\w+)`", names)) == sorted(module.__all__)

@@ -20,7 +20,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_both_commands_run(tmp_path, origin):
+def test_the_commands_run(tmp_path, origin):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "dist", "*.egg-info"))
     if origin == "wheel":
@@ -59,7 +59,7 @@ def test_both_commands_run(tmp_path, origin):
     # The dependencies are borrowed as a plain folder, which leaves out the editable install.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert len(list(packages.glob("cipr/*/py.typed"))) == 5
+    assert len(list(packages.glob("cipr/*/py.typed"))) == 7
     located = run(scripts / "python", "-c", "import cipr.core; print(cipr.core.__file__)", cwd=tmp_path)
     assert Path(located).is_relative_to(packages)
 
@@ -68,13 +68,15 @@ def test_both_commands_run(tmp_path, origin):
     flags = ["--data=pairs", f"--model={tiny.save(tmp_path / 'model')}", "--out=run", "--max-steps=1"]
     run(scripts / "cipr-train", *flags, cwd=tmp_path)
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 1
+    run(scripts / "cipr-eval", "run", "pairs", "--model=run", "--out=eval", "--mode=choice", "--limit=2", cwd=tmp_path)
+    assert "Turns that flipped" in (tmp_path / "eval/report.html").read_text()
 
 
-@pytest.mark.parametrize("command", ["pipeline", "trainer"])
+@pytest.mark.parametrize("command", ["pipeline", "trainer", "evaluator"])
 def test_help_imports_nothing_heavy(command, tmp_path):
     script = (
         f"import sys; from cipr.{command}.cli import main; main(['--help'], standalone_mode=False);"
-        "print(sorted({'pyarrow', 'torch', 'transformers', 'rich'} & sys.modules.keys()))"
+        "print(sorted({'pyarrow', 'numpy', 'torch', 'transformers', 'rich'} & sys.modules.keys()))"
     )
     assert run(sys.executable, "-c", script, cwd=tmp_path).endswith("[]\n")
 

@@ -1,10 +1,16 @@
 """What earlier releases stored must still open whole."""
 
-from cipr.core import Pair
+import json
+import shutil
+
+import pytest
+
+from cipr.core import CiprError, Pair
+from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
 from cipr.support.model_info import ModelInfo
 from cipr.transforms import Canonicalize
-from helpers import ROOT, all_rows
+from helpers import ROOT, all_rows, line
 
 STORED = ROOT / "tests/stored"
 
@@ -25,3 +31,14 @@ def test_dataset_version_1():
 def test_model_info_version_1():
     info = ModelInfo.read(STORED / "model-v1")
     assert (info.notation_setting, info.thinking, info.canonicalize) == ("hermes", False, Canonicalize())
+
+
+def test_evaluation_run_version_1(tmp_path):
+    run = shutil.copytree(STORED / "run-v1", tmp_path / "run")
+    assert line(compare({"old": run}), "twins").scores["old"].accuracy.value == 0.5
+    summary = regrade(run, STORED / "dataset-v1")
+    assert (summary.health.errors, line(summary, "twins").failures) == ({}, {"twin": 1})
+
+    (run / "run.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(CiprError, match="format version 2"):
+        regrade(run)

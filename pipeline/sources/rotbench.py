@@ -11,7 +11,7 @@ import msgspec
 from ...core.chat import read_sample
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect, loads_at
-from ...core.records import Answers, Call, Message, Sample, Tool
+from ...core.records import Answers, Call, Sample, Tool
 from ...transforms.rotbench import META_KEY, ToolNoise
 from ..containers import read_records
 from .base import Format
@@ -87,19 +87,15 @@ def _read_item(record: Json) -> Sample:
 
     # The last two tools ask the user and finish, in words that nobody could match.
     free_text = {tool.name for tool in sample.tools[-2:]}
-    # The noisy files show that a shared name means the last tool that bears it.
-    targets = {tool.name: tool.origin.position for tool in sample.tools}
 
-    def alternative(name: str, arguments: Json) -> tuple[Call]:
+    def alternatives(name: str, arguments: Json) -> list[tuple[Call]]:
+        """One for each tool of that name: the noisy files mean now one of them, and now another."""
         values = {k: [] if v == _ANY_VALUE or name in free_text else [v] for k, v in arguments.items()}
-        return (Call(name, values, target=targets.get(name)),)
+        targets = [tool.origin.position for tool in sample.tools if tool.name == name]
+        return [(Call(name, values, target=target),) for target in targets or [None]]
 
-    def linked(message: Message) -> Message:
-        return message.replace(calls=tuple(c.replace(target=targets.get(c.name)) for c in message.calls))
-
-    alternatives = tuple(alternative(**answer["tool_calls"][0]) for answer in accepted)
-    answers = Answers("calls", alternatives, rules="exact")
-    return sample.replace(messages=tuple(map(linked, sample.messages)), answers=answers)
+    listed = tuple(each for answer in accepted for each in alternatives(**answer["tool_calls"][0]))
+    return sample.replace(answers=Answers("calls", listed, rules="exact"))
 
 
 def _assistant(value: Any) -> Json:
