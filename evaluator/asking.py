@@ -10,6 +10,7 @@ from .outputs import Respondent
 from .trials import Question
 
 _ERRORS_SHOWN = 5
+_HOPELESS = 64
 
 
 def ask(
@@ -27,14 +28,18 @@ def ask(
     asked = 0
 
     def unanswered(advance: Callable[[], None]) -> Iterator[Question]:
+        failed = []
         for question in questions(advance):
             try:
                 key = question.key
             except CiprError:
                 continue  # the journal reports it as an error
-            if key not in seen and journal[question].error:
+            if key not in seen and question not in journal:
                 yield question
+            elif key not in seen and journal[question].error:
+                failed.append(question)
             seen.add(key)
+        yield from failed  # last, so that those which always fail cannot hold up the rest
 
     with progress("Asking", steps) as advance:
         try:
@@ -48,6 +53,8 @@ def ask(
                     errors[output.error] += 1
                     if errors[output.error] == 1 and len(errors) <= _ERRORS_SHOWN:
                         warn(f"{question.perturbation}, {question.sample_id}: {output.error}")
+                    if errors.total() == _HOPELESS and not journal.has_answers:
+                        raise CiprError(f"the first {_HOPELESS} questions all failed: {output.error}")
         except CiprError as error:
             return error
     inform(f"Asked {counted(asked, 'question')}; {len(seen) - asked:,} had been answered before.")

@@ -1,10 +1,10 @@
 """Runs side by side, on the turns that all of them answered."""
 
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..core.errors import CiprError
 from ..support.console import counted
@@ -24,11 +24,13 @@ class Score(Struct, frozen=True):
     accuracy: Estimate
     runs: list[float]  # each pooled run's own accuracy
     same_tool: Estimate | None
+    drop: Estimate | None
     # Against the first arm.
     difference: Estimate | None = None
     gains: int | None = None
     losses: int | None = None
     p_value: float | None = None
+    drop_difference: Estimate | None = None
 
 
 class Row(Struct, frozen=True):
@@ -48,7 +50,7 @@ class Comparison(Struct, frozen=True):
         first, *_ = self.arms
         notes = [
             LEGEND,
-            f"Differences are from {first}. Each p is from an exact McNemar test, and is not corrected.",
+            f"Differences are from {first}. Each p is from McNemar's test, and is not corrected.",
         ]
         if any(len(runs) > 1 for runs in self.arms.values()):
             notes.append("Intervals cover the choice of samples. The range shows how pooled runs differ.")
@@ -74,14 +76,13 @@ def compare(arms: Mapping[str, Sequence[str | Path] | str | Path]) -> Comparison
     }
     if not (folders and all(folders.values())):
         raise CiprError("there is nothing to compare: every arm needs a run")
-    perturbations = _shared_perturbations(
-        {folder: RunInfo.read(folder) for own in folders.values() for folder in own}
-    )
-    runs = {arm: [_by_key(read_results(folder)) for folder in own] for arm, own in folders.items()}
+    infos = {folder: RunInfo.read(folder) for own in folders.values() for folder in own}
+    perturbations = _shared_perturbations(infos)
+    runs = {
+        arm: [_read(folder, infos[folder], perturbations) for folder in own] for arm, own in folders.items()
+    }
     everyone = [run for own in runs.values() for run in own]
-    shared = [
-        key for key in everyone[0] if all(key in run and run[key].correct is not None for run in everyone)
-    ]
+    shared = [key for key in everyone[0] if all(key in run and run[key].is_scored for run in everyone)]
     if not shared:
         raise CiprError("no turn was answered in all of these runs")
 
@@ -92,8 +93,7 @@ def compare(arms: Mapping[str, Sequence[str | Path] | str | Path]) -> Comparison
             keys.setdefault(key[0], []).append(key)
         if found := [row for line in lines(perturbations) if (row := _row(line, keys, runs))]:
             rows[kind] = found
-    names = {name for each in perturbations for name in (each.name, each.baseline)}
-    left_out = len(set[Key]().union(*everyone)) - sum(key[0] in names for key in shared)
+    left_out = len(set[Key]().union(*everyone)) - len(shared)
     return Comparison({arm: list(map(str, own)) for arm, own in folders.items()}, left_out, rows)
 
 
@@ -116,8 +116,18 @@ def _shared_perturbations(infos: Mapping[Path, RunInfo]) -> list[Perturbation]:
     return shared
 
 
-def _by_key(results: list[Result]) -> Run:
-    return {(each.perturbation, each.sample_id, each.variant, each.turn): each for each in results}
+def _read(folder: Path, info: RunInfo, shared: list[Perturbation]) -> Run:
+    """Under the first run's names. What an unperturbed side is called depends on what else a run covered."""
+    own = {each.name: each.baseline for each in info.selection.perturbations}
+    wanted = {each.name: each.name for each in shared}
+    for each in sorted(shared, key=lambda each: own[each.name], reverse=True):
+        wanted[each.baseline] = own[each.name]
+    results: dict[str, list[Result]] = {}
+    for result in read_results(folder):
+        results.setdefault(result.perturbation, []).append(result)
+    return {
+        (name, r.sample_id, r.variant, r.turn): r for name in wanted for r in results.get(wanted[name], ())
+    }
 
 
 def _row(line: Line, keys: Mapping[str, list[Key]], arms: Mapping[str, list[Run]]) -> Row | None:
@@ -133,20 +143,34 @@ def _row(line: Line, keys: Mapping[str, list[Key]], arms: Mapping[str, list[Run]
         means = ([(id_, sum(own) / len(own)) for id_, own in part if None not in own] for part in values)
         return list(filter(None, means))
 
-    scores: dict[str, Score] = {}
-    first = observed(next(iter(arms.values())), "correct")
-    for arm, runs in arms.items():
-        correct, agreeing = observed(runs, "correct"), observed(runs, "same_tool")
-        own = [
-            statistics.fmean(statistics.fmean(bool(run[key].correct) for key in part) for part in parts)
-            for run in runs
-        ]
-        changes = [
+    def changes(runs: list[Run], measure: str) -> list[Observations]:
+        return [
             [(id_, new - old) for (id_, new), (_, old) in zip(*sides, strict=True)]
-            for sides in zip(correct, first, strict=True)
+            for sides in zip(observed(runs, measure), observed(first, measure), strict=True)
         ]
-        tests = (difference(*changes), *mcnemar(*changes)) if scores else ()
-        scores[arm] = Score(proportion(*correct), own, proportion(*agreeing) if agreeing else None, *tests)
+
+    def estimate(kind: Callable[..., Estimate], observations: list[Observations]) -> Estimate | None:
+        return kind(*observations) if observations else None
+
+    scores: dict[str, Score] = {}
+    first = next(iter(arms.values()))
+    for arm, runs in arms.items():
+        scores[arm] = Score(
+            proportion(*observed(runs, "correct")),
+            [fmean(fmean(bool(run[key].correct) for key in part) for part in parts) for run in runs],
+            estimate(proportion, observed(runs, "same_tool")),
+            estimate(difference, observed(runs, "drop")),
+        )
+        if runs is not first:
+            gains, losses, p_value = mcnemar(*(changed := changes(runs, "correct")))
+            scores[arm] = structs.replace(
+                scores[arm],
+                difference=difference(*changed),
+                gains=gains,
+                losses=losses,
+                p_value=p_value,
+                drop_difference=estimate(difference, changes(runs, "drop")),
+            )
     return Row(line.level, line.name, line.order, sum(map(len, parts)), scores)
 
 
@@ -161,9 +185,11 @@ def _records(row: Row) -> Iterator[dict[str, str]]:
             "arm": arm,
             "accuracy": percent(score.accuracy),
             "range": f"{100 * min(score.runs):.1f} to {100 * max(score.runs):.1f}" if is_pooled else "",
-            "same tool": percent(score.same_tool, interval=False),
             "difference": percent(score.difference),
             "gains/losses": f"{score.gains}/{score.losses}" if score.difference else "",
             "p": "" if score.p_value is None else f"{score.p_value:.2g}",
+            "drop": percent(score.drop, interval=False),
+            "its difference": percent(score.drop_difference),
+            "same tool": percent(score.same_tool, interval=False),
         }
         heading = dict.fromkeys(heading, "")

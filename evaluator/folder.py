@@ -89,6 +89,13 @@ class Journal:
         if damaged:
             warn(f"{file.name}: passed over {counted(damaged, 'damaged line')}")
 
+    @property
+    def has_answers(self) -> bool:
+        return any(not output.error for output in self._outputs.values())
+
+    def __contains__(self, question: Question) -> bool:
+        return question.key in self._outputs
+
     def __getitem__(self, question: Question) -> Output:
         try:
             return self._outputs.get(question.key) or Output(error="not asked yet")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .selection import Perturbation
+from .selection import IN_DISTRIBUTION, Perturbation
 
 Level = Literal["overview", "type", "order"]
-IN_DISTRIBUTION, MEAN = "in-distribution", "held-out mean"
+MEAN = "held-out mean"
 TURNS = {True: "call", False: "no_call"}  # by whether a call is expected
 
 

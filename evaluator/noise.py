@@ -11,6 +11,7 @@ from typing import get_args
 import numpy as np
 from msgspec import Struct
 
+from ..core.chat import write_tools
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure
 from ..core.jsontext import dumps
@@ -23,9 +24,9 @@ from .folder import FORMAT_VERSION, SUMMARY, RunInfo, open_run
 from .preparation import Agent, prepare
 from .results import Result, result_of, write_results
 from .settings import Evaluation, checked
-from .statistics import Z
+from .statistics import Estimate, Z, proportion
 from .summary import Health, count_failures
-from .tables import words
+from .tables import percent, words
 from .trials import Question
 from .verdicts import judge
 
@@ -36,7 +37,7 @@ class Noise(Struct, frozen=True):
     """Of runs that should agree. Shares and deviations run from 0 to 1."""
 
     scores: dict[str, float]
-    ever_flip: float  # the share of items on which the runs do not all get the same grade
+    ever_flip: Estimate  # the share of items on which the runs do not all get the same grade
     correlation: float | None  # the mean over pairs of runs; None if no two have both right and wrong items
     # Per item: the SD over items of the difference between two runs.
     item_sd: float  # the root mean square over the pairs
@@ -65,7 +66,9 @@ class Audit(Struct, frozen=True, kw_only=True):
             return str(Table.of(title, records))
 
         def at(size: int) -> Callable[[Noise], str]:
-            return lambda noise: f"±{100 * Z * noise.standard_errors[size]:.1f}"
+            return lambda noise: (
+                f"±{100 * Z * noise.standard_errors[size]:.1f}" if noise.item_sd else "no flip seen"
+            )
 
         def share(failure: Failure) -> Callable[[Noise], str]:
             return lambda noise: f"{100 * noise.failure_shares.get(failure, 0):.1f}"
@@ -75,7 +78,7 @@ class Audit(Struct, frozen=True, kw_only=True):
             "accuracy (%)": lambda n: (
                 f"{100 * min(n.scores.values()):.1f} to {100 * max(n.scores.values()):.1f}"
             ),
-            "items that ever flip (%)": lambda n: f"{100 * n.ever_flip:.1f}",
+            "items that ever flip (%)": lambda n: percent(n.ever_flip),
             "correlation between runs": lambda n: (
                 "undefined" if n.correlation is None else f"{n.correlation:.3f}"
             ),
@@ -92,7 +95,13 @@ class Audit(Struct, frozen=True, kw_only=True):
             table(f"Noise floor on {self.items:,} items", "measure", measures),
             table("The gap between two scores that noise alone explains (95%, in points)", "items", sizes),
             table("Shares of the failures (%)", "failure", failures) if failures else "",
-            "\n".join([f"Item list: {self.items_hash}", *self.health.warnings()]),
+            "\n".join(
+                [
+                    f"Item list: {self.items_hash}"
+                    + f", less {self.left_out:,} with errors" * bool(self.left_out),
+                    *self.health.warnings(),
+                ]
+            ),
         ]
         return "\n\n".join(filter(None, parts))
 
@@ -121,18 +130,23 @@ def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) ->
             raise stopped
         health.check_answered()
         by_item = [results[place :: len(items)] for place in range(len(items))]
-        whole = [dict(zip(names, row, strict=True)) for row in by_item if all(each.is_scored for each in row)]
-        if len(whole) < 2:
+        used = [place for place, row in enumerate(by_item) if all(each.is_scored for each in row)]
+        if len(used) < 2:
             raise CiprError("an audit needs at least two items that were answered in every run")
-        frozen = [[item.sample_id, item.turn, item.sample.messages, item.sample.answers] for item in items]
-        tools = [
-            [[tool.name, tool.description, tool.parameters] for tool in item.sample.tools] for item in items
+        whole = [dict(zip(names, by_item[place], strict=True)) for place in used]
+        frozen = [
+            [
+                items[place].turn,
+                items[place].sample.replace(tools=(), notes=frozenset()),
+                write_tools(items[place].sample.tools),
+            ]
+            for place in used
         ]
         found = Audit(
             run=info,
             health=health,
             items=len(whole),
-            items_hash=hashlib.sha256(dumps([frozen, tools]).encode()).hexdigest(),
+            items_hash=hashlib.sha256(dumps(frozen).encode()).hexdigest(),
             left_out=len(items) - len(whole),
             noise={
                 arm: noise_of({name: [row[name] for row in whole] for name in own})
@@ -150,10 +164,11 @@ def noise_of(runs: dict[str, list[Result]]) -> Noise:
     deviations = np.array([np.std(one - other, ddof=1) for one, other in pairs])
     correlations = [np.corrcoef(one, other)[0, 1] for one, other in pairs if one.std() and other.std()]
     item_sd = float(np.sqrt(np.mean(deviations**2)))
+    samples = [result.sample_id for result in next(iter(runs.values()))]
     failures = count_failures(itertools.chain(*runs.values()))
     return Noise(
         scores=dict(zip(runs, grades.mean(1).tolist(), strict=True)),
-        ever_flip=float(np.mean(grades.min(0) != grades.max(0))),
+        ever_flip=proportion(list(zip(samples, (grades.min(0) != grades.max(0)).tolist(), strict=True))),
         correlation=float(np.mean(correlations)) if correlations else None,
         item_sd=item_sd,
         item_sd_median=float(np.median(deviations)),

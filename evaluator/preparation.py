@@ -54,6 +54,8 @@ def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent
         temperature=settings.temperature,
         extra_body=expect(settings.extra_body or {}, dict, "--extra-body"),
     )
+    if settings.mode == "choice":  # nothing is generated
+        asking = msgspec.structs.replace(asking, max_new_tokens=1, temperature=0)
     inform(
         f"Evaluating {counted(len(trials.rows.samples), 'sample')} of the split {selection.split!r}, "
         f"with {f'canonical names {dumps(adapter)}' if adapter else 'names as stored'}."
@@ -69,7 +71,9 @@ def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent
         from .local import LocalModel, choose_precision, identify
 
         own = {"weights": identify(settings.model), "precision": choose_precision(settings.precision)}
-        asking = msgspec.structs.replace(asking, thinking=bool(thinking), seed=settings.seed, **own)
+        asking = msgspec.structs.replace(
+            asking, thinking=bool(thinking), seed=settings.seed if asking.temperature else None, **own
+        )
         respondent = LocalModel(asking, settings.batch_size)
 
     info = RunInfo(

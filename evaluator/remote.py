@@ -12,7 +12,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..core.notations import NOTATIONS
 from ..serving.chat_api import ChatRequest
-from ..serving.endpoint import Endpoint, EndpointError
+from ..serving.endpoint import Endpoint, EndpointError, MalformedCall
 from .folder import Asking
 from .outputs import Output
 from .settings import Evaluation
@@ -23,7 +23,9 @@ _OUTAGES_IN_A_ROW = 8
 
 class RemoteModel:
     def __init__(self, url: str, asking: Asking, settings: Evaluation) -> None:
-        key = os.environ.get(settings.api_key_env, "")
+        if settings.api_key_env and settings.api_key_env not in os.environ:
+            raise CiprError("--api-key-env should name an environment variable that is set")
+        key = os.environ.get(settings.api_key_env or "OPENAI_API_KEY", "")
         self._endpoint = Endpoint(url, key, settings.timeout, settings.retries)
         self._asking, self._concurrency = asking, settings.concurrency
         self._outages = 0
@@ -57,6 +59,8 @@ class RemoteModel:
         }
         try:
             response = await self._endpoint.complete({k: v for k, v in body.items() if v is not None})
+        except MalformedCall as error:
+            return Output(malformed=f"the endpoint could not parse it: {error}")
         except EndpointError as error:
             self._outages += error.outage
             return Output(error=str(error))
@@ -69,7 +73,7 @@ class RemoteModel:
         identity = (response.get(key) for key in ("model", "system_fingerprint"))
         return Output.parsed(
             said.get("content", "") if is_plain else dumps(message),
-            lambda: request.parse(message),
+            lambda: request.parse(message, ending),
             question,
             cut_off=ending == "length",
             served_by=" ".join(map(str, filter(None, identity))) or None,

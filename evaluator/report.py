@@ -15,7 +15,7 @@ from ..core.records import Message, Tool
 from ..core.schema import to_pointer, type_names, walk
 from .flips import Flip, Flips, Side
 from .summary import Measures, Summary
-from .tables import LEGEND, TITLES, notes, percent, summary_tables, words
+from .tables import LEGEND, TITLES, percent, summary_tables, words
 
 _LONGEST_TEXT, _MOST_TOOLS, _MOST_MESSAGES = 2000, 24, 6
 
@@ -35,7 +35,8 @@ def report_page(summary: Summary, flips: Flips) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         run=summary.run,
         warnings=list(summary.warnings()),
-        notes=[LEGEND, *notes(summary)],
+        legend=LEGEND,
+        skipped=summary.skipped,
         sections=[_section(summary, kind) for kind in summary.measures],
         failure_classes=FAILURES,
         flips=list(map(_flip, flips)),

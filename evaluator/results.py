@@ -41,6 +41,10 @@ class Result(Struct, frozen=True, kw_only=True):
     kl: float | None = None
 
     @property
+    def drop(self) -> int | None:
+        return bool(self.baseline_correct) - bool(self.correct) if self.baseline else None
+
+    @property
     def is_scored(self) -> bool:
         return self.correct is not None and (self.baseline is None or self.baseline_correct is not None)
 

@@ -53,7 +53,9 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
         Trials(selection, adapter, info.asking.mode),
     )
     with open_run(folder, info) as journal:
-        return _grade(folder, info, trials, journal)
+        summary = _grade(folder, info, trials, journal)
+    summary.health.check_answered()
+    return summary
 
 
 def _grade(folder: Path, info: RunInfo, trials: Trials, journal: Journal) -> Summary:

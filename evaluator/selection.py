@@ -14,7 +14,7 @@ from ..pipeline.store import Dataset
 from ..transforms import Canonicalize
 from ..transforms.words import split_words
 
-ORIGINAL = "original"
+ORIGINAL, IN_DISTRIBUTION = "original", "in-distribution"
 
 
 class Perturbation(Struct, frozen=True):
@@ -99,14 +99,17 @@ class Rows:
 
 
 def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
+    """A perturbation may be asked for by any line of the tables that it is part of."""
     configs = dataset.info.configs
-    known = [*configs, *dict.fromkeys(config.group for config in configs.values() if config.group)]
+    types = _types(dataset, list(configs))
+    labels = {
+        name: (name, types[name][0], config.group or IN_DISTRIBUTION) for name, config in configs.items()
+    }
+    known = dict.fromkeys(label for own in labels.values() for label in own)
     for name in wanted:
         if name not in known:
             raise CiprError(f"{dataset.folder} has no perturbation or group {name!r}. {suggest(name, known)}")
-    return [
-        name for name, config in configs.items() if not wanted or name in wanted or config.group in wanted
-    ]
+    return [name for name, own in labels.items() if not wanted or not set(wanted).isdisjoint(own)]
 
 
 def _types(dataset: Dataset, names: list[str]) -> dict[str, tuple[str, str | None]]:

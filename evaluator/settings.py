@@ -41,7 +41,7 @@ class Evaluation(Struct, frozen=True, kw_only=True):
         None
     )
     model_dir: Annotated[str | None, about("Endpoint: the folder with the served model's cipr.json.")] = None
-    api_key_env: Annotated[str, about("Endpoint: the variable that holds the key.")] = "OPENAI_API_KEY"
+    api_key_env: Annotated[str | None, about("Endpoint: the key's variable. Default: OPENAI_API_KEY.")] = None
     extra_body: Annotated[
         str | None, about("Endpoint: JSON to add to each request; null removes a field.")
     ] = None

@@ -1,6 +1,8 @@
 """Estimates with 95% intervals. The turns and variants of one sample are not independent of each other.
 
-Each function takes one or more parts, and estimates the unweighted mean of the parts' means.
+Each function takes one or more parts, and estimates the unweighted mean of the parts' means. Where few
+samples differ from the rest, the data alone would understate the spread, so imagined samples at the extremes
+are added.
 """
 
 import math
@@ -15,7 +17,7 @@ Observations = Sequence[tuple[str, float]]  # each a sample's id, and a value
 
 _TAIL = 0.025
 Z = float(special.ndtri(1 - _TAIL))
-_RESAMPLES, _AT_ONCE = 5000, 250
+_ROUNDS, _DRAWS_A_ROUND = 20, 500
 
 
 class Estimate(Struct, frozen=True):
@@ -27,51 +29,59 @@ class Estimate(Struct, frozen=True):
 def proportion(*parts: Observations) -> Estimate:
     """Wilson's interval, at the number of independent observations that would give the same variance."""
     sums, counts = _by_sample(parts)
-    means = sums.sum(0) / counts.sum(0)
-    share = float(means.mean())
-    variance = float((((sums - means * counts) / counts.sum(0)).mean(1) ** 2).sum())
-    size = min(share * (1 - share) / variance, counts.sum()) if variance > 1e-20 else len(sums)
+    share, typical = float((sums.sum(0) / counts.sum(0)).mean()), counts.mean(0)
+    all_sums, all_counts = np.vstack([sums, typical, 0 * typical]), np.vstack([counts, typical, typical])
+    means = all_sums.sum(0) / all_counts.sum(0)
+    variance = (((all_sums - means * all_counts) / all_counts.sum(0)).mean(1) ** 2).sum()
+    size = min(means.mean() * (1 - means.mean()) / variance * len(sums) / len(all_sums), counts.sum())
     centre = (share * size + Z**2 / 2) / (size + Z**2)
     margin = Z * math.sqrt(share * (1 - share) * size + Z**2 / 4) / (size + Z**2)
     return Estimate(share, max(0.0, float(centre - margin)), min(1.0, float(centre + margin)))
 
 
-def mean(*parts: Observations) -> Estimate:
-    """A percentile bootstrap over samples."""
+def mean(*parts: Observations, extreme: float | None = None) -> Estimate:
+    """A bootstrap that weighs the samples at random (Rubin, 1981).
+
+    Each bound allows for one more sample at `extreme` on its own side, as Clopper and Pearson's do.
+    """
     sums, counts = _by_sample(parts)
     # Samples with equal totals are interchangeable, and most are.
     kinds, sizes = np.unique(np.hstack([sums, counts]), axis=0, return_counts=True)
-    rng, means = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES // _AT_ONCE):
-        totals, observed = np.hsplit(rng.multinomial(len(sums), sizes / len(sums), _AT_ONCE) @ kinds, 2)
-        means.append((totals / np.maximum(observed, 1)).sum(1) / (observed > 0).sum(1))
-    low, high = np.quantile(np.concatenate(means), [_TAIL, 1 - _TAIL])
-    return Estimate(float((sums.sum(0) / counts.sum(0)).mean()), float(low), float(high))
+    rng, lows, highs = np.random.default_rng(0), [], []
+    for _ in range(_ROUNDS):
+        totals, observed = np.hsplit(rng.gamma(sizes, size=(_DRAWS_A_ROUND, len(sizes))) @ kinds, 2)
+        unseen = rng.exponential(size=(_DRAWS_A_ROUND, 1)) * counts.mean(0) * (extreme is not None)
+        lows.append(((totals - unseen * (extreme or 0)) / (observed + unseen)).mean(1))
+        highs.append(((totals + unseen * (extreme or 0)) / (observed + unseen)).mean(1))
+    value = (sums.sum(0) / counts.sum(0)).mean()
+    return Estimate(float(value), float(np.quantile(lows, _TAIL)), float(np.quantile(highs, 1 - _TAIL)))
 
 
 def difference(*parts: Observations) -> Estimate:
-    """Of paired differences between -1 and 1.
-
-    Where every sample gives the same, a bootstrap would claim certainty. The interval then allows for the
-    largest share of other samples that could have gone unseen.
-    """
-    estimate = mean(*parts)
-    if estimate.high - estimate.low > 1e-12:
-        return estimate
-    value, unseen = estimate.value, 1 - _TAIL ** (1 / len(_by_sample(parts)[0]))
-    return Estimate(value, value - unseen * (value + 1), value + unseen * (1 - value))
+    """Of paired differences in being right."""
+    return mean(*parts, extreme=1)
 
 
 def mcnemar(*parts: Observations) -> tuple[int, int, float]:
-    """How many samples gain and lose in these paired differences, and the exact two-sided p-value.
+    """How many samples gain and lose in these paired differences, and the two-sided p-value.
 
-    With one observation for each sample this is McNemar's test. With more, a sample votes by its net change.
+    It is the chance of so large a sum if each sample's change had a random sign. For changes of one size that
+    is McNemar's exact test. Otherwise it is simulated.
     """
     sums, counts = _by_sample(parts)
-    net = (sums * len(sums) / counts.sum(0)).sum(1)
-    gains, losses = int((net > 1e-9).sum()), int((net < -1e-9).sum())
-    tail = special.bdtr(min(gains, losses), gains + losses, 0.5) if gains + losses else 1
-    return gains, losses, min(1.0, 2 * float(tail))
+    changes = (sums * len(sums) / counts.sum(0)).sum(1).round(9)
+    gains, losses = int((changes > 0).sum()), int((changes < 0).sum())
+    sizes, samples = np.unique(abs(changes[changes != 0]), return_counts=True)
+    if len(sizes) <= 1:
+        tail = special.bdtr(min(gains, losses), gains + losses, 0.5) if gains + losses else 1
+        return gains, losses, min(1.0, 2 * float(tail))
+    rng = np.random.default_rng(0)
+    rounds = (
+        (2 * rng.binomial(samples, 0.5, (_DRAWS_A_ROUND, len(sizes))) - samples) @ sizes
+        for _ in range(_ROUNDS)
+    )
+    as_large = sum(int((abs(totals) >= abs(changes.sum()) - 1e-6).sum()) for totals in rounds)
+    return gains, losses, (as_large + 1) / (_ROUNDS * _DRAWS_A_ROUND + 1)
 
 
 def _by_sample(parts: Iterable[Observations]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

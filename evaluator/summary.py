@@ -61,7 +61,7 @@ class Health(Struct, frozen=True):
             causes = "; ".join(f"{n:,}: {cause}" for cause, n in list(self.errors.items())[:3])
             yield (
                 f"{errors:,} of {counted(self.turns, 'turn')} have no answer, and are in no figure "
-                f"({causes}). The same command asks again."
+                f"({causes}). Repeating the run asks them again."
             )
         if self.cut_off:
             yield f"{self.cut_off:,} of {counted(self.turns, 'turn')} were cut off at the length limit."
@@ -124,9 +124,7 @@ def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> 
         errors=sum(map(len, everything)) - turns,
         accuracy=estimate(proportion, lambda row: row.correct),
         baseline=estimate(proportion, lambda row: row.baseline_correct),
-        drop=estimate(
-            difference, lambda row: bool(row.baseline_correct) - bool(row.correct) if row.baseline else None
-        ),
+        drop=estimate(difference, lambda row: row.drop),
         same_tool=estimate(proportion, lambda row: row.same_tool),
         same_arguments=estimate(proportion, lambda row: row.same_arguments),
         call_rate=estimate(proportion, lambda row: row.called),

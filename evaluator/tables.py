@@ -24,13 +24,9 @@ def words(key: str) -> str:
 
 def summary_text(summary: Summary) -> str:
     tables = (table for kind in summary.measures for table in summary_tables(summary, kind))
-    return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes(summary), *summary.warnings()])])
-
-
-def notes(summary: Summary) -> Iterator[str]:
-    if summary.skipped:
-        skipped = ", ".join(f"{name} {rows:,}" for name, rows in summary.skipped.items())
-        yield f"Rows left out of both sides, as a step could not apply: {skipped}."
+    skipped = ", ".join(f"{name} {rows:,}" for name, rows in summary.skipped.items())
+    notes = [f"Rows left out of both sides, as a step could not apply: {skipped}."] * bool(skipped)
+    return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes, *summary.warnings()])])
 
 
 def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
@@ -38,14 +34,12 @@ def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
         [each for each in summary.measures[kind] if each.level == level]
         for level in ("overview", "type", "order")
     )
-    gap = [{"interface": "gap", "accuracy": percent(summary.gap[kind])}] if kind in summary.gap else []
+    gap = [{"interface": "gap", "drop": percent(summary.gap[kind])}] if kind in summary.gap else []
     title = TITLES[kind]
     yield Table.of(title, [*({"interface": each.name} | _figures(each) for each in overview), *gap])
     if len(types) > 1:
-        yield Table.of(
-            f"{title}, by type", ({"type": each.name} | _figures(each, baseline=True) for each in types)
-        )
-    if orders:
+        yield Table.of(f"{title}, by type", ({"type": each.name} | _figures(each) for each in types))
+    if orders and kind == "call":
         by_order: dict[str, dict[str, str]] = {}
         for each in orders:
             by_order.setdefault(each.name, {"type": each.name})[words(str(each.order))] = percent(
@@ -58,18 +52,18 @@ def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
         yield Table.of(f"{title}: failures, in turns", map(_failures, overview))
 
 
-def _figures(each: Measures, baseline: bool = False) -> dict[str, str]:
+def _figures(each: Measures) -> dict[str, str]:
     return {
         "turns": f"{each.turns:,}",
         "errors": f"{each.errors:,}" if each.errors else "",
-        "original": percent(each.baseline, interval=False) if baseline else "",
+        "original": percent(each.baseline, interval=False),
         "accuracy": percent(each.accuracy),
         "drop": percent(each.drop),
         "same tool": percent(each.same_tool, interval=False),
         "same arguments": percent(each.same_arguments, interval=False),
         "calls": percent(each.call_rate, interval=False),
         "twin mass": percent(each.twin_mass, interval=False),
-        "KL (nats)": f"{each.kl.value:.3f}" if each.kl else "",
+        "KL (nats)": f"{max(0, each.kl.value):.3f}" if each.kl else "",
     }
 
 

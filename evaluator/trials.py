@@ -40,7 +40,7 @@ class Question:
     def key(self) -> str:
         """Made from the content, so that an output is used wherever it applies, and only there."""
         messages = (message.replace(weight=1) for message in self.request.messages)
-        content = [self.sample_id, self.repeat, write_messages(messages), write_tools(self.request.tools)]
+        content = [self.repeat, write_messages(messages), write_tools(self.request.tools)]
         return hashlib.sha256(dumps(content).encode()).hexdigest()[:32]
 
     def restore(self, reply: Message) -> Message:

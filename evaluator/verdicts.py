@@ -46,9 +46,14 @@ def judge(question: Question, output: Output) -> Verdict:
         dumps([identity, _in_source_names(call.arguments, _called(call, sample))])
         for identity, call in zip(identities, reply.calls, strict=True)
     )
+    grades = [grade(sample, reply, question.turn)]
+    if expectation(sample, question.turn) == "calls":  # a duplicate's own label comes back as the right name
+        grades += [
+            misdirected(t.name, question.with_roles) for t in tools if t and t.origin.role == "duplicate"
+        ]
     return Verdict(
         output,
-        grade(sample, reply, question.turn),
+        min(grades, key=lambda each: each.progress),
         calls=bool(reply.calls),
         answer="\n".join(f"{call.name}({spaced(call.arguments)})" for call in reply.calls),
         tools=Counter(identities),

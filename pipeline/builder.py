@@ -68,7 +68,10 @@ def build(
 
 
 def _tasks(plan: Plan, workers: int) -> list[Task]:
-    """Where slices are too few to occupy the workers, their perturbations are shared out as well."""
+    """Where slices are too few to occupy the workers, their perturbations are shared out as well.
+
+    The first tasks cover each slice once.
+    """
     names, slices = tuple(plan.manifest.perturbations), range(len(plan.slices))
     rows = plan.records * len(names) * plan.manifest.variants
     shares = max(1, min(len(names), workers // len(slices), rows // _ROWS_WORTH_A_PROCESS))

@@ -18,7 +18,7 @@ from ..support.plugins import load_object
 from ..support.settings import Setting
 from ..transforms import STEPS, Canonicalize, Step
 from .sources import FORMATS
-from .suites import SUITES
+from .suites import SUITES, Entry
 
 VERSION = 1
 _DEFAULTS = {
@@ -172,17 +172,23 @@ def _suites(setting: Setting) -> Iterator[tuple[str, Setting]]:
     for suite in names:
         if suite not in SUITES:
             raise setting.error(f"unknown suite {suite!r}. {suggest(suite, SUITES)}")
-        given = setting[suite].read(dict[str, dict[str, Any]]) if is_map and setting.value[suite] else {}
-        for step in given.keys() - (steps := dict.fromkeys(entry.step for entry in SUITES[suite])).keys():
-            raise setting[suite][step].error(f"the suite has no such step. {suggest(step, steps)}")
-        for name, group, step, options in SUITES[suite]:
-            if step in given:
-                place = setting[suite][step]
-                for key in given[step].keys() & options.keys():
-                    raise place[key].error("the suite varies this option")
-                options = options | given[step]
-                place.holding(options).read(STEPS[step])  # here, so that an error has its line
+        given = _step_options(setting[suite], SUITES[suite]) if is_map else {}
+        for name, group, step, varied in SUITES[suite]:
+            options = varied | given.get(step, {})
             yield name, setting.holding({"steps": [{step: options}], "group": group, "canonicalize": False})
+
+
+def _step_options(setting: Setting, entries: list[Entry]) -> dict[str, Json]:
+    """They are checked here, so that an error has its line."""
+    given = {} if setting.value is None else setting.read(dict[str, Json])
+    varied = {entry.step: entry.options for entry in entries}
+    for step, options in given.items():
+        if step not in varied:
+            raise setting[step].error(f"the suite has no such step. {suggest(step, varied)}")
+        if fixed := options.keys() & varied[step].keys():
+            raise setting[step][min(fixed)].error("the suite varies this option")
+        setting[step].holding(varied[step] | options).read(STEPS[step])
+    return given
 
 
 def _canonicalize(setting: Setting) -> Canonicalize | None:

@@ -44,7 +44,8 @@ class Exchange:
     def restore(self, reply: Message) -> Message:
         """The reply in real names. A name that the request did not offer stays as it is."""
         tools = [self._tool(call) for call in reply.calls]
-        labels = (each for tool in tools if tool for each in tool.origin.arguments.items())
+        meant = [tool for tool in tools if tool] or [t for t in self.request.tools if t.name in reply.content]
+        labels = (each for tool in meant for each in tool.origin.arguments.items())
         arguments = Names(unambiguous((path[-1], source[-1]) for path, source in labels))
         return reply.replace(
             content=replace_mentions(reply.content, self._real_names, arguments),

@@ -1,12 +1,13 @@
 """Requests and replies in the wire shape of OpenAI's chat completions."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from ..core.chat import read_messages, write_messages, write_tools
 from ..core.errors import CiprError
 from ..core.jsontext import Json, spaced
 from ..core.notations import Notation
+from ..core.notations.attempts import check_abstains
 from ..core.notations.base import END_THINK, THINK
 from ..core.records import Message, Sample
 
@@ -29,19 +30,26 @@ class ChatRequest:
         tools = write_tools(tool.replace(name=self._sent[tool.name]) for tool in self._tools)
         return {"messages": list(map(self._wire, self._messages))} | ({"tools": tools} if tools else {})
 
-    def parse(self, message: Json) -> Message:
-        """The turn in a response's message. Raises `CiprError` if a call in it is malformed."""
-        (reply,) = read_messages([message | {"role": "assistant"}])
-        if isinstance(refusal := message.get("refusal"), str) and not reply.content:
-            reply = reply.replace(content=refusal)
-        if not reply.reasoning and END_THINK in reply.content:  # the prompt has opened it
-            reasoning, _, content = reply.content.partition(END_THINK)
-            reply = reply.replace(reasoning=reasoning.strip(), content=content.strip())
-        elif reply.content.lstrip().startswith(THINK):  # never closed
-            reply = reply.replace(reasoning=reply.content, content="")
+    def parse(self, message: Json, ending: object) -> Message:
+        """The turn in a message that has this `finish_reason`. Raises `CiprError` if it is malformed."""
+        calls = {key: message.get(key) for key in ("tool_calls", "function_call")}
+        (reply,) = read_messages([{"role": "assistant", "content": _text(message), **calls}])
+        reasoning, content = (
+            reply.reasoning or str(message.get("reasoning_content") or message.get("reasoning") or ""),
+            reply.content,
+        )
+        if not reasoning and END_THINK in content:  # the prompt has opened it
+            reasoning, _, content = content.partition(END_THINK)
+        elif content.lstrip().startswith(THINK):  # never closed
+            reasoning, content = content, ""
+        reply = reply.replace(reasoning=reasoning.strip(), content=content.strip())
         if self._notation and not reply.calls:  # some servers parse calls even when given no tools
-            parsed = self._notation.parse(reply.content, self._tools)
-            return parsed.replace(reasoning=reply.reasoning)
+            reply = self._notation.parse(reply.content, self._tools).replace(reasoning=reply.reasoning)
+        if ending == "tool_calls" and not reply.calls:
+            raise CiprError("the endpoint saw a call, and could not parse it")
+        check_abstains(
+            reply, [*self._sent.values(), *(tool.name for tool in self._tools)], ending == "length"
+        )
         real = {sent: name for name, sent in self._sent.items()}
         return reply.replace(
             calls=tuple(call.replace(name=real.get(call.name, call.name)) for call in reply.calls)
@@ -52,6 +60,16 @@ class ChatRequest:
         name = self._sent.get(message.name or "", message.name) if message.role == "tool" else message.name
         (written,) = write_messages([message.replace(calls=tuple(calls), name=name, weight=1)])
         return written
+
+
+def _text(message: Json) -> str:
+    """Of content in parts, only the text counts."""
+    content = message.get("content") or message.get("refusal") or ""
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(
+        str(part.get("text", "")) for part in content if isinstance(part, dict) and part.get("type") == "text"
+    )
 
 
 def api_names(names: Iterable[str]) -> dict[str, str]:
@@ -68,20 +86,3 @@ def api_names(names: Iterable[str]) -> dict[str, str]:
         sent[name] = candidate
         taken.add(candidate)
     return sent
-
-
-def check_abstains(reply: Message, names: Collection[str], cut_off: bool) -> None:
-    """Refuse a reply that made no call only because the call failed."""
-    if reply.calls:
-        return
-    if cut_off and not reply.content.strip():
-        raise CiprError("cut off before it answered")
-    listed = "|".join(map(re.escape, {*names, *api_names(names).values()})) or "(?!)"
-    attempt = re.search(
-        r"</?tool_call|<function[=_]|\[TOOL_CALLS]|<\|(python_tag|tool_call)"
-        rf"""|["'](name|function|tool)["']\s*:\s*["']({listed})["']"""
-        rf"|(?m:^)[ \t`\[]*({listed})\(",
-        reply.content,
-    )
-    if attempt:
-        raise CiprError(f"a call that does not parse, at {reply.content[attempt.start() :][:40]!r}")

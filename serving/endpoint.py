@@ -3,7 +3,7 @@
 import email.utils
 import math
 import random
-import textwrap
+import re
 import time
 from datetime import UTC
 from typing import Any, Self
@@ -18,7 +18,11 @@ _ROUTE = "/chat/completions"
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0  # seconds
 _WORTH_RETRYING = (408, 409, 425, 429)  # and all from 500
 _OUTAGES = (401, 403, 404, 405, 429, 502, 503)
-_SHORTEST_SECRET = 8  # shorter keys are placeholders, such as EMPTY, and may be part of any text
+# What llama.cpp, Ollama and Groq say when the model's own call is at fault.
+_BAD_CALL = re.compile(
+    "failed to parse (tool call|input)|error parsing tool call|tool_use_failed", re.IGNORECASE
+)
+_SHORTEST_SECRET = 20  # a shorter key, such as EMPTY, may stand in a reply by chance
 
 
 class EndpointError(CiprError):
@@ -28,13 +32,17 @@ class EndpointError(CiprError):
         self.outage = outage  # whether any other request would have failed as well
 
 
+class MalformedCall(CiprError):
+    """The endpoint answered with an error, because it could not parse what the model wrote."""
+
+
 def without_secrets(url: str) -> str:
     """A URL that is fit to show and store. Raises `CiprError` if it is not one of HTTP."""
     try:
         parsed = httpx2.URL(url)
     except httpx2.InvalidURL:
         parsed = httpx2.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
+    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
         raise CiprError("the endpoint should be a URL such as http://localhost:8000/v1")
     return str(parsed.copy_with(userinfo=b"", query=None, fragment=None))
 
@@ -86,15 +94,16 @@ class Endpoint:
             cause = self._redacted(f"{type(error).__name__}: {error}")
             raise EndpointError(cause, outage=isinstance(error, httpx2.ConnectError)) from None
         if not response.is_success:
-            raise self._refusal(response, text)
+            text = self._redacted(text)
+            raise MalformedCall(_gist(text)) if _BAD_CALL.search(text) else self._refusal(response, text)
         try:
-            body = loads(text)
+            body = loads(self._redacted(text) if len(self._key) >= _SHORTEST_SECRET else text)
         except CiprError as error:
             raise EndpointError(f"the response is {error}") from None
         match body:
             case {"choices": [{"message": dict()}, *_]}:
                 return dict(body)
-        raise EndpointError(f"the response has no message: {_gist(text)}")
+        raise EndpointError(f"the response has no message: {_gist(self._redacted(text))}")
 
     async def _post(self, request: Json) -> tuple[httpx2.Response, str]:
         async with self._client.stream("POST", self._url, content=dumps(request)) as response:
@@ -105,7 +114,7 @@ class Endpoint:
                     raise EndpointError(
                         f"the response passes the limit of {MAX_RECORD_BYTES >> 20} MB", retry=False
                     )
-        return response, self._redacted(body.decode(errors="replace"))
+        return response, body.decode(errors="replace")
 
     def _refusal(self, response: httpx2.Response, text: str) -> EndpointError:
         status, wait = response.status_code, _seconds(response.headers.get("Retry-After", ""))
@@ -118,7 +127,7 @@ class Endpoint:
 
     def _redacted(self, text: str) -> str:
         """Servers quote the key in their errors."""
-        if len(self._key) < _SHORTEST_SECRET:
+        if not self._key:
             return text
         return text.replace(self._key, "[key]").replace(self._key.replace("/", "\\/"), "[key]")
 
@@ -142,6 +151,11 @@ def _gist(text: str) -> str:
     except CiprError:
         body = None
     match body:
-        case {"error": {"message": str(text)}} | {"error": str(text)} | {"detail": str(text)}:
+        case (
+            {"error": {"message": str(text)}}
+            | {"error": str(text)}
+            | {"detail": str(text)}
+            | {"message": str(text)}
+        ):
             pass
-    return textwrap.shorten(text[:1000], 300) or "(empty)"
+    return " ".join(text.split())[:300] or "(empty)"

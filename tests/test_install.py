@@ -68,7 +68,16 @@ def test_the_commands_run(tmp_path, origin):
     flags = ["--data=pairs", f"--model={tiny.save(tmp_path / 'model')}", "--out=run", "--max-steps=1"]
     run(scripts / "cipr-train", *flags, cwd=tmp_path)
     assert len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 1
-    run(scripts / "cipr-eval", "run", "pairs", "--model=run", "--out=eval", "--mode=choice", "--limit=2", cwd=tmp_path)
+    run(
+        scripts / "cipr-eval",
+        "run",
+        "pairs",
+        "--model=run",
+        "--out=eval",
+        "--mode=choice",
+        "--limit=2",
+        cwd=tmp_path,
+    )
     assert "Turns that flipped" in (tmp_path / "eval/report.html").read_text()
 
 

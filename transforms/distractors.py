@@ -65,12 +65,14 @@ class DuplicateTool(Step, frozen=True):
         return sample.replace(tools=(*sample.tools, *added)) if added else None
 
     def _duplicate(self, model: Tool, sample: Sample, context: Context) -> Tool | None:
-        donor: Tool | None = Tool("", "", {"type": "object", "properties": {}})
+        donor: Tool | None = Tool(model.name, "", {"type": "object", "properties": {}})
         if self.kind not in ("bare", "described"):
             donors = itertools.chain(_uncalled(sample, context), _shuffled_donors(context))
             donor = next((tool for tool in donors if _differs(tool, model)), None)
         if donor is None:
             return None
+        if donor not in sample.tools:
+            (donor,) = _named_like(sample, [donor])
         descriptions = {"swapped": donor.description, "bare": "", "wrong_parameters": ""}
         origin = model.origin.replace(role="duplicate", arguments={})
         return Tool(model.name, descriptions.get(self.kind, model.description), donor.parameters, origin)

@@ -1,6 +1,7 @@
 """An interface that drifts: new names, and descriptions in a new voice."""
 
 import random
+import re
 import string
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, get_args
@@ -11,6 +12,7 @@ from ..core.renaming import rename
 from ..core.schema import renamable, type_names, walk
 from .describing import ready_for_new_names
 from .step import Context, Step
+from .values import requests_of, unless_a_value_is_lost
 from .words import abbreviated, as_sentence, as_words, mistyped, split_words, unused
 
 NameStyle = Literal["case", "abbreviation", "version", "noise", "swap", "random"]
@@ -33,6 +35,7 @@ _VOICES: dict[Voice, str] = {
     "marketing": "Meet the helper you'll wonder how you lived without! {text} Try it today!",
     "example": "{text} For example, its arguments might look like this: {example}",
 }
+_SPELLED = re.compile(r"""(?<!\w)(?:\w+(?=\s*=|["'`]|:)|\w+_\w+)""")
 _PLACEHOLDERS = {"integer": 0, "number": 0.0, "boolean": False, "array": [], "object": {}}
 
 
@@ -51,12 +54,18 @@ class Rename(Step, frozen=True):
         draw = self._convention(sample, context.rng)
         old = list(dict.fromkeys(tool.name for tool in sample.tools))
         names = self._renamed(old, draw, context.rng, sample.undeclared_names()) if self.tools else {}
-        labels = [self._arguments(tool, draw, context.rng) if self.arguments else {} for tool in sample.tools]
+        # After "a=1, b=2", swapping `a` and `b` would change the right answer.
+        spelled = set(_SPELLED.findall(requests_of(sample))) if self.style == "swap" else set()
+        labels = [
+            self._arguments(tool, draw, context.rng, spelled) if self.arguments else {}
+            for tool in sample.tools
+        ]
         if not (names or any(labels)):
             return None
         if self.style in ("swap", "random"):  # these leave nothing of a name's meaning
             sample = sample.replace(tools=tuple(map(_self_explanatory, sample.tools, labels)))
-        return rename(sample, [names.get(tool.name, tool.name) for tool in sample.tools], labels)
+        renamed = rename(sample, [names.get(tool.name, tool.name) for tool in sample.tools], labels)
+        return unless_a_value_is_lost(sample, renamed)
 
     def _convention(self, sample: Sample, rng: random.Random) -> Callable[[str], str]:
         """One case or version serves the whole sample, as it would in a real catalog."""
@@ -94,10 +103,10 @@ class Rename(Step, frozen=True):
         return {old: new for old, new in renamed.items() if old != new}
 
     def _arguments(
-        self, tool: Tool, draw: Callable[[str], str], rng: random.Random
+        self, tool: Tool, draw: Callable[[str], str], rng: random.Random, kept: Collection[str]
     ) -> dict[ArgumentPath, str]:
         objects: dict[ArgumentPath, list[str]] = {}
-        for path in renamable(tool.parameters):
+        for path in (path for path in renamable(tool.parameters) if path[-1] not in kept):
             objects.setdefault(path[:-1], []).append(path[-1])
         return {
             (*parent, old): new

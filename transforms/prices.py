@@ -6,6 +6,7 @@ from typing import Literal
 from ..core.records import Sample, Tool
 from ..core.renaming import PLACES, Place, rename
 from .step import Context, Step
+from .values import unless_a_value_is_lost
 from .words import abbreviated, unused
 
 Measure = Literal["cost", "latency"]
@@ -48,8 +49,10 @@ class CostlierEquivalent(Step, frozen=True):
     mentions: tuple[Place, ...] = PLACES
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        # The request goes before the first reference turn, since every turn is graded on it.
-        first = next(iter(sample.reference_indices()), 0)
+        # The wish must come before every call that is graded on it.
+        first = next(
+            (n for n in sample.reference_indices() if sample.messages[n].calls), len(sample.messages)
+        )
         requests = [n for n, message in enumerate(sample.messages[:first]) if message.role == "user"]
         if not (requests and (called := sample.called_tools())):
             return None
@@ -69,8 +72,10 @@ class CostlierEquivalent(Step, frozen=True):
             else:
                 tools.append(self._priced(new, _DEAR[self.by], context.rng))
         messages, last = list(renamed.messages), requests[-1]
-        messages[last] = messages[last].replace(content=f"{messages[last].content} {self._wish(context.rng)}")
-        return renamed.replace(tools=tuple(tools), messages=tuple(messages))
+        messages[last] = messages[last].replace(
+            content=f"{messages[last].content}\n\n{self._wish(context.rng)}"
+        )
+        return unless_a_value_is_lost(sample, renamed.replace(tools=tuple(tools), messages=tuple(messages)))
 
     def _priced(self, tool: Tool, bounds: tuple[float, float], rng: random.Random) -> Tool:
         text = _TAGS[self.by, self.style].format(description=tool.description, amount=rng.uniform(*bounds))

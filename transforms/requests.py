@@ -1,14 +1,14 @@
 """Changes to what the user writes."""
 
-import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from ..core.records import Sample
 from .step import Context, Step
+from .values import unless_a_value_is_lost, value_texts
 from .words import mistyped, split_words, word_set
 
 Rewording = Literal["whitespace", "prefix", "wrap", "suffix"]
@@ -36,31 +36,43 @@ class Typos(Step, frozen=True):
 
     rate: Annotated[float, Meta(gt=0, le=1)] = 0.2
     protect_values: bool = True
+    at_least_one: bool = True  # or many a short request would be counted as perturbed, and be the same
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        values = list(_value_texts(sample))
-        stems = {word[:_SHORTEST] for value in values for word in split_words(value)}
-        # Some scripts have no spaces, so that one "word" holds a whole phrase.
-        unspaced = [value for value in values if not value.isascii()]
-        eligible = 0
+        is_needed = _needed_words(sample) if self.protect_values else lambda _: False
+        words = [
+            (index, token)
+            for index, message in enumerate(sample.messages)
+            for token in re.finditer(r"\S+", message.content if message.role == "user" else "")
+            if len(token[0]) >= _SHORTEST and token[0].isalpha() and not is_needed(token)
+        ]
+        if not words:
+            return None
+        hits = [word for word in words if context.rng.random() < self.rate]
+        messages = list(sample.messages)
+        for index, token in reversed(hits or [context.rng.choice(words)] * self.at_least_one):
+            text = messages[index].content
+            typed = text[: token.start()] + mistyped(token[0], context.rng) + text[token.end() :]
+            messages[index] = messages[index].replace(content=typed)
+        return sample.replace(messages=tuple(messages))
 
-        def is_needed(word: str) -> bool:
-            return (
-                word.lower() in _NUMBERS_AND_DATES
-                or any(part[:_SHORTEST] in stems for part in (word.lower(), *split_words(word)))
-                or any(value in word or word in value for value in unspaced)
-            )
 
-        def typed(token: re.Match[str]) -> str:
-            nonlocal eligible
-            word = token[0]
-            if len(word) < _SHORTEST or not word.isalpha() or (self.protect_values and is_needed(word)):
-                return word
-            eligible += 1
-            return mistyped(word, context.rng) if context.rng.random() < self.rate else word
+def _needed_words(sample: Sample) -> Callable[[re.Match[str]], bool]:
+    values = list(value_texts(sample))
+    stems = {word[:_SHORTEST] for value in values for word in split_words(value)}
+    # Some scripts have no spaces, so that one "word" holds a whole phrase.
+    unspaced = [value for value in values if not value.isascii()]
 
-        changed = _with_requests(sample, lambda text: re.sub(r"\S+", typed, text))
-        return changed if eligible else None
+    def is_needed(token: re.Match[str]) -> bool:
+        word, before = token[0], token.string[max(0, token.start() - 2) : token.start()].strip()
+        return (
+            word.lower() in _NUMBERS_AND_DATES
+            or (word[0].isupper() and before[-1:] not in ".?!")  # a name, as in "German" for `de`
+            or any(part[:_SHORTEST] in stems for part in (word.lower(), *split_words(word)))
+            or any(value in word or word in value for value in unspaced)
+        )
+
+    return is_needed
 
 
 class RewordRequest(Step, frozen=True):
@@ -69,29 +81,12 @@ class RewordRequest(Step, frozen=True):
     variant: Rewording
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        changed = _with_requests(sample, _REWORDINGS[self.variant])
-        before, after = (
-            "\n".join(message.content for message in side.messages if message.role == "user")
-            for side in (sample, changed)
+        reword = _REWORDINGS[self.variant]
+        messages = tuple(
+            m.replace(content=reword(m.content)) if m.role == "user" else m for m in sample.messages
         )
-        loses_a_value = any(value in before and value not in after for value in _value_texts(sample))
-        return None if before == after or loses_a_value else changed
-
-
-def _with_requests(sample: Sample, change: Callable[[str], str]) -> Sample:
-    messages = (m.replace(content=change(m.content)) if m.role == "user" else m for m in sample.messages)
-    return sample.replace(messages=tuple(messages))
-
-
-def _value_texts(sample: Sample) -> Iterator[str]:
-    """The text inside the arguments of every call and accepted answer."""
-
-    def texts(value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            for child in [*value, *value.values()] if isinstance(value, dict) else value:
-                yield from texts(child)
-        elif isinstance(value, str) and value:
-            yield value
-
-    for call in itertools.chain(sample.calls(), *(sample.answers.alternatives if sample.answers else ())):
-        yield from texts(list(call.arguments.values()))
+        return (
+            None
+            if messages == sample.messages
+            else unless_a_value_is_lost(sample, sample.replace(messages=messages))
+        )

@@ -1,12 +1,13 @@
 """Replaying the noise that RoTBench (Ye et al., arXiv 2401.08326) publishes for each of its items."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from ..core.jsontext import Json
-from ..core.records import Call, Sample, Tool
+from ..core.records import ArgumentPath, Call, Sample, Tool
 from ..core.renaming import rename
 from .step import Context, Step
 
@@ -23,11 +24,22 @@ Noise = Literal[
 
 
 class ToolNoise(Struct, frozen=True, omit_defaults=True):
-    position: int
+    position: int | None
     name: str
     renamed: dict[str, str] = {}  # arguments, by their clean names
     added: Json = {}  # the schemas of new required arguments
     values: Json = {}  # what their descriptions dictate
+
+    def labels(self, tool: Tool) -> dict[ArgumentPath, str]:
+        paths = tool.origin.arguments.items()
+        return {path: self.renamed[key] for path, (key, *below) in paths if key in self.renamed and not below}
+
+    def extend(self, tool: Tool) -> Tool:
+        if not self.added:
+            return tool
+        properties = tool.parameters.get("properties", {}) | self.added
+        required = [*tool.parameters.get("required", ()), *self.added]
+        return tool.replace(parameters=tool.parameters | {"properties": properties, "required": required})
 
 
 class RotbenchNoise(Step, frozen=True):
@@ -39,47 +51,27 @@ class RotbenchNoise(Step, frozen=True):
         if self.level not in sample.meta.get(META_KEY, ()):
             return None
         listed = msgspec.convert(sample.meta[META_KEY][self.level], list[ToolNoise])
-        noise: dict[int | None, ToolNoise] = {change.position: change for change in listed}
-
-        def of(tool: Tool) -> ToolNoise:
-            return (tool.origin.role == "same" and noise.get(tool.origin.position)) or ToolNoise(
-                -1, tool.name
-            )
-
-        labels = [
-            {
-                path: new
-                for path, source in t.origin.arguments.items()
-                if (new := of(t).renamed.get(source[0]))
-            }
-            for t in sample.tools
+        noise = {change.position: change for change in listed}
+        changes = [
+            (tool.origin.role == "same" and noise.get(tool.origin.position)) or ToolNoise(None, tool.name)
+            for tool in sample.tools
         ]
-        sample = rename(sample, [of(tool).name for tool in sample.tools], labels, mentions=())
+        labels = list(map(ToolNoise.labels, changes, sample.tools))
+        sample = rename(sample, [change.name for change in changes], labels, mentions=())
 
-        def with_added(tool: Tool) -> Tool:
-            if not (added := of(tool).added):
-                return tool
-            schema = tool.parameters
-            more = {
-                "properties": schema["properties"] | added,
-                "required": [*schema.get("required", ()), *added],
-            }
-            return tool.replace(parameters=schema | more)
-
-        def with_values(calls: tuple[Call, ...], as_lists: bool = False) -> tuple[Call, ...]:
-            def extended(call: Call) -> Call:
-                values = noise[call.target].values if call.target in noise else {}
-                return call.replace(
-                    arguments=call.arguments | {k: [v] if as_lists else v for k, v in values.items()}
-                )
-
-            return tuple(map(extended, calls))
-
+        dictated = {change.position: change.values for change in listed}
+        accepted = {target: {key: [v] for key, v in values.items()} for target, values in dictated.items()}
         answers = sample.answers and sample.answers.replace(
-            alternatives=tuple(with_values(calls, as_lists=True) for calls in sample.answers.alternatives)
+            alternatives=tuple(_given(accepted, calls) for calls in sample.answers.alternatives)
         )
         return sample.replace(
-            tools=tuple(map(with_added, sample.tools)),
-            messages=tuple(message.replace(calls=with_values(message.calls)) for message in sample.messages),
+            tools=tuple(map(ToolNoise.extend, changes, sample.tools)),
+            messages=tuple(
+                message.replace(calls=_given(dictated, message.calls)) for message in sample.messages
+            ),
             answers=answers,
         )
+
+
+def _given(more: Mapping[int | None, Json], calls: tuple[Call, ...]) -> tuple[Call, ...]:
+    return tuple(call.replace(arguments=call.arguments | more.get(call.target, {})) for call in calls)

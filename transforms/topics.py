@@ -5,6 +5,7 @@ import math
 import re
 
 from ..core.records import Sample, Tool
+from ..core.schema import walk
 from .words import split_words, word_set
 
 _STEM = 5
@@ -34,7 +35,7 @@ _GENERIC = _stems(
     "set update add check return info information detail data service request result value new current"
 )
 # A web search or a shell can answer almost anything.
-_CATCH_ALL = _stems("web internet engine google wikipedia shell terminal python")
+_CATCH_ALL = _stems("web http internet engine google wikipedia shell terminal python")
 
 
 class Topic:
@@ -48,6 +49,8 @@ class Topic:
         self._subject = self._words - _GENERIC
         # With no called tool to go by, the request is all that tells what would answer it.
         self._telling = self._named if called else self._subject
+        texts = (node.get("description", "") for tool in called for node, _ in walk(tool.parameters))
+        self._in_parameters = frozenset[str]().union(*map(_stems, texts))
         self._arguments = [_argument_stems(tool) for tool in called]
 
     def might_serve(self, tool: Tool) -> bool:
@@ -58,7 +61,8 @@ class Topic:
             or not name.isdisjoint(self._subject)
             or not description.isdisjoint(self._telling)
             or not _CATCH_ALL.isdisjoint(name | description)
-            or len(description & self._subject) > _WORDS_IN_COMMON
+            or len(description & self._subject) > min(_WORDS_IN_COMMON, len(description) / 2)
+            or name <= self._in_parameters
         )
 
     def similarity(self, tool: Tool) -> float:

@@ -7,16 +7,17 @@ from typing import Any
 from ..conformance import WRONG_TYPE, violations
 from ..jsontext import Json, spaced
 from ..records import Call
-from .bfcl import normalised
 from .failures import Grade, argument_faults, value_fault
 
-_NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)*")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_TOKEN = re.compile(r"\w+|[^\w\s,]")
 
 
 def reference_faults(given: Json, expected: Call, schema: Json) -> Iterator[Grade]:
     """The reference is the only answer, however it fits its schema."""
     made, wanted = (_significant(arguments, schema) for arguments in (given, expected.arguments))
-    yield from argument_faults(wanted.keys() - given.keys(), made.keys() - expected.arguments.keys())
+    stated = {key for key, value in expected.arguments.items() if key in wanted or value is not None}
+    yield from argument_faults(wanted.keys() - given.keys(), made.keys() - stated)
     for key in sorted((made.keys() | wanted.keys()) & given.keys() & expected.arguments.keys()):
         value, reference = given[key], expected.arguments[key]
         if not _equivalent(value, reference, _part(schema, "properties", key)):
@@ -51,6 +52,8 @@ def _significant(arguments: Json, schema: Json) -> Json:
 
 
 def _equivalent(value: Any, reference: Any, schema: Json) -> bool:
+    branches = (_part(branch) for keyword in ("anyOf", "oneOf") for branch in schema.get(keyword, ()))
+    schema = next((branch for branch in branches if WRONG_TYPE not in violations(reference, branch)), schema)
     if _kind(value) is not _kind(reference):
         # A reference such as "10" for an integer also accepts what its schema asks for.
         is_mended = WRONG_TYPE in violations(reference, schema) - violations(value, schema)
@@ -60,11 +63,14 @@ def _equivalent(value: Any, reference: Any, schema: Json) -> bool:
     if isinstance(value, list):
         pairs = zip(value, reference, strict=False)
         return len(value) == len(reference) and all(_equivalent(*p, _part(schema, "items")) for p in pairs)
-    if isinstance(value, str):  # BFCL's rule alone would take "-1.5" for "15"
-        return normalised(value) == normalised(reference) and _NUMBER.findall(value) == _NUMBER.findall(
-            reference
-        )
+    if isinstance(value, str) and schema.keys().isdisjoint(("enum", "const")):
+        return _tokens(value) == _tokens(reference)
     return bool(value == reference)
+
+
+def _tokens(text: str) -> list[str]:
+    """BFCL's looser rule would take "3/4" for "3*4"."""
+    return _TOKEN.findall(_THOUSANDS.sub("", text.strip().removesuffix(".").casefold()))
 
 
 def _part(schema: Any, *keys: str) -> Json:

@@ -21,6 +21,6 @@ perturbations:
     canonicalize: false
 suite:
   paper:
-    typos: {protect_values: false}
+    typos: {protect_values: false, at_least_one: false}
     costlier_equivalent: {mentions: []}
 output: ../../out/bfcl-heldout

@@ -45,15 +45,29 @@ def test_arms_are_paired_and_seeds_pooled(tmp_path):
     assert [score.accuracy.value for score in scores.values()] == [0.5, 0.7, 0.65]
     assert (scores["one"].gains, scores["one"].losses, scores["one"].difference.value) == (10, 2, 0.2)
     assert scores["one"].p_value == pytest.approx(stats.binomtest(2, 12).pvalue)
-    changes = [1] * 10 + [-1] * 2 + [0] * 28
-    expected = stats.bootstrap([changes], statistics.fmean, vectorized=False, method="percentile", rng=0)
-    assert (scores["one"].difference.low, scores["one"].difference.high) == pytest.approx(
-        expected.confidence_interval, abs=0.026
-    )
+    assert 0 < scores["one"].difference.low < 0.05
     assert (scores["pooled"].runs, scores["base"].difference) == ([0.7, 0.6], None)
 
     done = CliRunner().invoke(main, ["compare", str(base), f"pooled={one},{two}"])
-    assert re.search(r"pooled +65\.0 \[.*] +60\.0 to 70\.0 +15\.0 \[.*] +10/2 +0\.039\n", done.stdout)
+    assert re.search(r"pooled +65\.0 \[.*] +60\.0 to 70\.0 +15\.0 \[.*] +10/2 +0\.0\d+ ", done.stdout)
+
+
+def test_drops_are_compared_and_each_with_its_own_unperturbed_side(tmp_path):
+    data = str(build_records(tmp_path, [record(f"Oslo {n}?") for n in range(8)], suite="rewording").folder)
+
+    def scored(name, agent, **settings):
+        evaluate(Evaluation(data=data, model="m", out=str(tmp_path / name), **settings), agent)
+        return tmp_path / name
+
+    whole, twins = scored("whole", lambda _: RIGHT), scored("twins", lambda _: RIGHT, perturbation="twins")
+    for arms in ({"a": whole, "b": twins}, {"a": twins, "b": whole}):
+        assert [row.scores["b"].difference.value for row in compare(arms).rows["call"]] == [0, 0, 0]
+
+    fragile = scored(
+        "fragile", lambda request: reply() if "Request" in request.messages[0].content else RIGHT
+    )
+    score = line(compare({"a": fragile, "b": whole}), "held-out mean").scores["b"]
+    assert (score.drop.value, score.drop_difference.value) == pytest.approx((0, -1 / 3))
 
 
 def test_only_shared_turns_are_compared_and_other_data_is_refused(tmp_path):
@@ -82,7 +96,7 @@ def test_the_audits_figures_by_hand(tmp_path):
     found = audit(settings, 10, agent)
     assert asked.total() == 150 * 14
     reruns, rewordings = found.noise["reruns"], found.noise["rewordings"]
-    assert (reruns.ever_flip, rewordings.ever_flip) == pytest.approx((1 / 150, 4 / 150))
+    assert (reruns.ever_flip.value, rewordings.ever_flip.value) == pytest.approx((1 / 150, 4 / 150))
     # Of the 45 pairs of reruns, 9 differ in one item. Of the 6 pairs of rewordings, 3 differ in four.
     odd_pair = stats.pearsonr([0] * 30 + [1] * 120, [0] * 31 + [1] * 119).statistic
     assert reruns.correlation == pytest.approx((36 + 9 * odd_pair) / 45)
@@ -110,7 +124,6 @@ def test_the_audit_warns_of_a_changed_model_and_counts_errors(tmp_path):
             "--model=m",
             f"--endpoint={server.url}",
             f"--out={tmp_path}/audit",
-            "--api-key-env=CIPR_TEST_NO_KEY",
         ]
         done = CliRunner().invoke(main, ["audit", numbered(tmp_path, 3), "--reruns=2", *flags])
     assert "identity changed during the run: scripted new (10); scripted old (7)" in done.stdout

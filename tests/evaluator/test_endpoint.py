@@ -20,7 +20,7 @@ from helpers import ROOT, assistant, build_records, call, contents, line, record
 from scripted import completion, endpoint
 
 RIGHT = completion(calls=[("get_weather", '{"city": "Oslo"}')])
-KEY = "dummy-key/0123456789"
+KEY = "a-dummy-key/0123456789"
 REWORDED = {"canonicalize": False, "perturbations": {"wrap": [{"reword_request": {"variant": "wrap"}}]}}
 
 
@@ -116,6 +116,43 @@ def test_an_error_is_counted_apart_and_asked_again(tmp_path):
         assert "1 of 6 turns have no answer" in str(summary)
         assert "HTTP 400: too long" in (tmp_path / "run/report.html").read_text()
         assert (run(tmp_path, server, 3).health.errors, len(server.requests)) == ({}, 7)
+
+
+def test_questions_that_always_fail_do_not_hold_up_new_ones(tmp_path):
+    def script(body, handler):
+        return handler.send(502, "") if re.search(r"Oslo [0-4]\?", body["messages"][0]["content"]) else RIGHT
+
+    with endpoint(script) as server:
+        for _ in range(2):
+            with pytest.raises(CiprError, match="keeps failing"):
+                run(tmp_path, server, 12, concurrency=1, retries=0)
+    assert regrade(tmp_path / "run").health.errors == {"HTTP 502: (empty)": 10}
+
+
+def test_a_run_with_nothing_but_refusals_stops(tmp_path):
+    with endpoint(lambda _, handler: handler.send(400, '{"message": "no tools"}')) as server:
+        with pytest.raises(CiprError, match="first 64 questions all failed: HTTP 400: no tools"):
+            run(tmp_path, server, 100)
+        assert len(server.requests) < 80
+
+
+def test_a_call_that_the_server_cannot_parse_is_the_models_failure(tmp_path):
+    with endpoint(lambda _, handler: handler.send(500, "Failed to parse tool call arguments")) as server:
+        assert line(run(tmp_path, server), "wrap").failures == {"malformed_output": 1}
+
+
+def test_a_short_key_is_hidden_in_errors_and_changes_no_reply(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "Oslo")
+    with endpoint(
+        lambda _, handler: handler.send(400, "bad Oslo") if handler.number == 2 else RIGHT
+    ) as server:
+        summary = run(tmp_path, server, concurrency=1)
+        with pytest.raises(CiprError, match="variable that is set"):
+            run(tmp_path, server, api_key_env="CIPR_TEST_UNSET")
+    assert (summary.health.errors, line(summary, "original").accuracy.value) == (
+        {"HTTP 400: bad [key]": 1},
+        1,
+    )
 
 
 def test_the_key_is_sent_and_never_written(tmp_path):
@@ -254,6 +291,15 @@ def test_a_served_models_cipr_json_is_followed(tmp_path, capsys):
         (completion('<tool_call>{"name": "x"'), "malformed_output"),
         (completion('```json\n{"name": "get_weather", "arguments": {}}'), "malformed_output"),
         (completion("Sure.\n[get_weather(city=Oslo"), "malformed_output"),
+        (completion(finish_reason="tool_calls"), "malformed_output"),
+        (completion("<tool_call>{}</tool_call></think>"), "malformed_output"),
+        (completion('{"name": "get_wea', finish_reason="length"), "malformed_output"),
+        (completion("Let me.\n<tool_ca", finish_reason="length"), "malformed_output"),
+        (completion('{"name": "other", "parameters": {}}'), "malformed_output"),
+        (completion('Sure! [other(city="Oslo")]'), "malformed_output"),
+        (completion('print(get_weather(city="Oslo"))'), "malformed_output"),
+        (completion("I only have:\n`get_weather(city)`, which will not do."), None),
+        (completion([{"type": "thinking"}, {"type": "text", "text": "No."}]), None),
         (RIGHT, "needless_call"),
     ],
 )

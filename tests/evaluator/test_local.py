@@ -182,8 +182,9 @@ def test_smollm2_says_the_same_in_process_and_through_a_real_server(tmp_path):
             _, local = run(dataset, model, tmp_path / "local", **settings)
             while server.poll() is None and not listens(port):
                 time.sleep(0.2)
-            url, unused = f"http://127.0.0.1:{port}/v1", "CIPR_TEST_NO_KEY"
-            _, served = run(dataset, model, tmp_path / "served", endpoint=url, api_key_env=unused, **settings)
+            _, served = run(
+                dataset, model, tmp_path / "served", endpoint=f"http://127.0.0.1:{port}/v1", **settings
+            )
         finally:
             server.kill()
     for column in ("output", "prompt_tokens", "failure"):

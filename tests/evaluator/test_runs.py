@@ -81,10 +81,7 @@ def test_an_oracle_scores_the_same_under_every_perturbation(data, names, tmp_pat
     perturbed = [row for row in results(tmp_path) if row["baseline"]]
     assert {row["perturbation"] for row in perturbed} == dataset.info.configs.keys()
     assert [row for row in perturbed if row["correct"] is not row["baseline_correct"]] == []
-    assert all(row["same_tool"] for row in perturbed)
-    assert (
-        sum(not row["same_arguments"] for row in perturbed) <= 1
-    )  # a value that is restored on one side only
+    assert all(row["same_tool"] and row["same_arguments"] for row in perturbed)
     original = line(summary, "original")
     assert (sum(original.failures.values()), summary.gap["call"].value) == (2, 0)
 
@@ -168,6 +165,13 @@ def test_agreement_needs_no_reference_and_sees_through_names(tmp_path):
     assert (found.accuracy.value, found.same_tool.value, found.same_arguments.value) == (0, 0.5, 0.25)
 
 
+def test_a_duplicates_own_label_is_not_the_right_tool(tmp_path):
+    dataset = build_records(tmp_path, [record()], suite="paper")
+    made = reply(call("function_03", city="Oslo"))
+    summary = run(dataset, tmp_path / "run", lambda _: made, names="canonical", perturbation="duplicate-bare")
+    assert line(summary, "duplicate-bare").failures == {"distractor": 1}
+
+
 def test_the_three_stages(tmp_path):
     made = [OSLO, call("get_weather", city="Bergen"), call("get_weather"), call("set_timer")]
     dataset = build_records(tmp_path, [record(str(n)) for n in range(4)], **REAL)
@@ -187,7 +191,7 @@ def test_regrading_follows_the_data_and_needs_no_model(tmp_path):
     corrected = record(
         messages=[user("Is it raining in Oslo?"), assistant(call("get_weather", city="Bergen"))]
     )
-    shutil.move(build_records(tmp_path, [corrected], **REAL).folder, tmp_path / "moved")
+    shutil.move(build_records(tmp_path, [record("New"), corrected], **REAL).folder, tmp_path / "moved")
     with pytest.raises(CiprError, match=r"has no build\.json"):
         regrade(tmp_path / "run")
     assert line(regrade(tmp_path / "run", tmp_path / "moved"), "original").failures == {"wrong_value": 1}

@@ -26,12 +26,15 @@ def test_independent_turns_give_wilsons_interval(right, total):
 
 
 def test_a_clustered_interval_by_hand():
-    # Residuals of the four samples are 1, -1, 0 and 0. So the variance is 2/64, and the size 8.
+    # With the two imagined samples there are 12 turns, and four residuals of 1 or -1. So the variance is
+    # 4/144, which 9 independent turns would give. Four of the six samples are real, which leaves 6.
     turns = [("a", 1), ("a", 1), ("b", 0), ("b", 0), ("c", 1), ("c", 0), ("d", 0), ("d", 1)]
-    assert bounds(proportion(turns)) == pytest.approx(stats.binomtest(4, 8).proportion_ci(method="wilson"))
-    # With all eight turns in two samples, the residuals are 2 and -2, the variance 8/64 and the size 2.
-    turns = [("a", 1)] * 4 + [("b", 0)] * 4
-    assert bounds(proportion(turns)) == pytest.approx(stats.binomtest(1, 2).proportion_ci(method="wilson"))
+    assert bounds(proportion(turns)) == pytest.approx(stats.binomtest(3, 6).proportion_ci(method="wilson"))
+
+
+def test_one_failure_does_not_narrow_an_interval():
+    right = singles([1] * 40) * 43
+    assert proportion([("0", 0), *right[1:]]).low == pytest.approx(proportion(right).low, abs=0.002)
 
 
 def test_parts_weigh_the_same():
@@ -69,13 +72,20 @@ def test_the_bootstrap_matches_scipys_over_samples():
         rng=rng,
     )
     observations = [(str(n), value) for n, cluster in enumerate(clusters) for value in cluster]
-    assert bounds(difference(observations)) == pytest.approx(expected.confidence_interval, abs=0.005)
+    assert bounds(difference(observations)) == pytest.approx(expected.confidence_interval, abs=0.01)
 
 
-def test_no_difference_at_all_is_not_certainty():
-    unseen = stats.binomtest(0, 50).proportion_ci().high
-    assert bounds(difference(singles([0] * 50))) == pytest.approx((-unseen, unseen))
-    assert bounds(difference(singles([1] * 50))) == pytest.approx((1 - 2 * unseen, 1))
+@pytest.mark.parametrize("flips", [0, 1, 4, 20])
+def test_few_flips_give_clopper_and_pearsons_bound(flips):
+    estimate = difference(singles([1] * flips + [0] * (40 - flips)))
+    assert estimate.high == pytest.approx(stats.binomtest(flips, 40).proportion_ci().high, abs=0.005)
+    assert (estimate.low > 0) == (mcnemar(singles([1] * flips + [0]))[2] < 0.05)
+
+
+def test_changes_of_many_sizes_get_a_sign_flip_test():
+    changes = [1 / 12] * 8 + [-1] * 5
+    expected = stats.permutation_test([changes], np.sum, permutation_type="samples", n_resamples=np.inf)
+    assert mcnemar(singles(changes)) == (8, 5, pytest.approx(expected.pvalue, abs=0.01))
 
 
 @pytest.mark.parametrize(("gains", "losses"), [(8, 1), (3, 3), (0, 6), (140, 171)])

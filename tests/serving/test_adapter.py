@@ -34,6 +34,11 @@ def test_names_come_back_in_nested_arguments_values_and_text():
     assert (back.content, back.reasoning) == ("Running run_all.", "Set free, not function_09.")
 
 
+def test_a_reply_with_no_call_gets_the_arguments_of_the_tool_that_it_names():
+    back = exchange().restore(reply(content="I need arg_01 for function_01."))
+    assert back.content == "I need city for get_weather."
+
+
 def test_what_was_not_offered_stays_and_nothing_is_lost():
     calls = (
         call("function_07", arg_01=1),

@@ -55,7 +55,28 @@ def test_typos_spare_what_the_reference_needs():
     kept = set(request(after(Typos(rate=1), source)).split()) & set(request(source).split())
     assert kept == {"York", "for", "fifteen", "今天北京天气"}
     assert set(request(after(Typos(rate=1, protect_values=False), source)).split()) & kept == {"for"}
-    assert after(Typos(), sample(request="Oslo now")) is None
+    assert after(Typos(), sample(request="Oslo now, in German")) is None
+
+
+def test_a_request_gets_a_typo_unless_it_is_left_to_chance():
+    assert request(after(Typos(rate=1e-9))) != request(sample())
+    assert after(Typos(rate=1e-9, at_least_one=False)) == sample()
+
+
+def test_renaming_never_changes_what_the_user_asked_for():
+    solve = tool("solve_it", a=text(""), b=text(""), c=text(""))
+    source = sample(
+        tools=[solve], messages=[user("With a=1"), assistant(call("solve_it", a="1", b="2", c="3"))]
+    )
+    assert after(Rename(style="swap"), source).messages[-1].calls[0].arguments == {
+        "a": "1",
+        "c": "2",
+        "b": "3",
+    }
+    about = sample(
+        tools=[solve], messages=[user("Explain solve_it"), assistant(call("solve_it", a="solve_it"))]
+    )
+    assert after(Rename(style="random"), about) is None
 
 
 @pytest.mark.parametrize(
@@ -122,12 +143,12 @@ def test_the_six_price_tags(by, style, pattern, name):
 
 def test_the_preference_comes_before_the_first_graded_turn():
     oslo = assistant(call("get_weather", city="Oslo"))
-    talk = sample(messages=[user("Use get_weather."), oslo, user("Again."), oslo])
+    talk = sample(messages=[assistant(content="Hi."), user("Use get_weather."), oslo, user("Again."), oslo])
     side = after(CostlierEquivalent(), talk)
-    assert re.fullmatch(r"Use get_weather_1\. .*cheaper one\.", request(side))
-    assert side.messages[2].content == "Again."
+    assert re.fullmatch(r"Use get_weather_1\.\n\n.*cheaper one\.", request(side))
+    assert side.messages[3].content == "Again."
     implicit = request(after(CostlierEquivalent(request="implicit", mentions=()), talk))
-    assert implicit.startswith("Use get_weather. ")
+    assert implicit.startswith("Use get_weather.\n")
     assert not re.search("cheap|cost|spend|fast", implicit)
     assert after(CostlierEquivalent(), sample(messages=[user("Hi"), assistant(content="Hi")])) is None
 
@@ -195,9 +216,12 @@ def test_distractors_never_share_the_task_and_similar_ones_come_first():
         tool("is_raining", "Tells of wet days."),
         tool("lookup", "Finds anything."),
         tool("ask_oracle", "Searches the web."),
+        tool("fBMVO", "In a city."),
     ]
     useless = [tool(f"paint_{n}", "Paint a wall.") for n in range(9)]
-    donors = tools_of(*answering, *useless, tool("book_hotel", "A room in a city.", city=text("")), TIMER)
+    donors = tools_of(
+        *answering, *useless, tool("book_hotel", "A quiet room in a city.", city=text("")), TIMER
+    )
 
     def added(seed, **options):
         side = after(AddDistractors(**options), seed=seed, donors=donors)
@@ -217,6 +241,11 @@ def test_a_distractor_among_labels_gets_labels():
     side, _ = perturb(Canonicalize().apply(sample()), [AddDistractors()], context())
     assert {each.name for each in side.tools} == {"function_01", "function_02", "function_03"}
     assert {key for each in side.tools for key in each.parameters["properties"]} == {"arg_01"}
+
+
+def test_a_duplicate_among_labels_gets_labels():
+    side = after(DuplicateTool(kind="swapped"), Canonicalize().apply(sample(tools=[WEATHER])))
+    assert list(side.tools[1].parameters["properties"]) == ["arg_01"]
 
 
 def test_rewordings_change_only_the_request():
