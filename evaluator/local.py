@@ -16,7 +16,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import dumps
 from ..support.console import inform
 from ..support.files import sha256
-from ..trainer.policy import Policy
+from ..trainer.policy import Policy, stop_tokens
 from ..trainer.pretrained import context_length, load
 from ..trainer.prompts import Prompter
 from .folder import Asking
@@ -139,7 +139,4 @@ class LocalModel:
 
     @functools.cached_property
     def _stops(self) -> list[int]:
-        own, ids = self._model.generation_config.eos_token_id, self._tokenizer.get_vocab()
-        stops = [ids[token] for token in self._prompter.template.stop_tokens]
-        stops += [self._tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        return [token for token in dict.fromkeys(stops) if token is not None]
+        return stop_tokens(self._model, self._prompter)

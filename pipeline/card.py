@@ -1,10 +1,9 @@
 """The dataset card, whose header also tells `datasets` where the configs and splits are."""
 
-import re
-
 import yaml
 
 from ..core.jsontext import Json
+from ..support.tables import markdown_table
 from .manifest import Manifest
 from .store import BuildInfo
 
@@ -58,8 +57,8 @@ def dataset_card(info: BuildInfo, manifest: Manifest) -> str:
     ]
     body = _BODY.format(
         version=info.cipr_version,
-        configs=_table(["Config", "Steps", "Rows"], configs),
-        sources=_table(["Source", "Licence", "Credit"], sources),
+        configs=markdown_table(["Config", "Steps", "Rows"], configs),
+        sources=markdown_table(["Source", "Licence", "Credit"], sources),
         counts=info.counts,
     )
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{body}"
@@ -72,10 +71,3 @@ def _config_header(info: BuildInfo, name: str, is_default: bool) -> Json:
         for split in info.configs[name].rows
     ]
     return {"config_name": name, "data_files": files} | ({"default": True} if is_default else {})
-
-
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    def cell(text: str) -> str:
-        return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
-
-    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (head, ["---"] * len(head), *rows))

@@ -82,12 +82,12 @@ def show(
 
 @main.command(cls=Command)
 @click.argument("name")
-@click.option("--from", "wheel", type=_PATH, metavar="FILE", help="Use this wheel, and download nothing.")
-def fetch(name: str, wheel: Path | None) -> None:
-    """Put public data (bfcl) in the cache, where manifests find it as cache://NAME."""
+@click.option("--from", "origin", metavar="PLACE", help="For bfcl, its wheel. For toolrl, a folder or URL.")
+def fetch(name: str, origin: str | None) -> None:
+    """Put public data (bfcl, toolrl) in the cache, where manifests find it as cache://NAME."""
     from .fetch import fetch
 
-    click.echo(fetch(name, wheel))
+    click.echo(fetch(name, origin))
 
 
 def _summary(info: "BuildInfo", heading: str) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Getting public data into the user's cache."""
 
-import os
+import hashlib
 import re
 import shutil
 import subprocess
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import CiprError, suggest
-from ..support.files import sha256
+from ..support.files import cache_folder, sha256
 
 CACHE_SCHEME = "cache://"
 
@@ -24,43 +24,85 @@ class Wheel:
     sha256: str
     members: str  # a pattern whose first group is the path to unpack to
 
+    @property
+    def version(self) -> str:
+        return self.sha256
 
-DATA = {
+    def unpack(self, origin: str | None, folder: Path) -> list[str]:
+        wheel = Path(origin) if origin else _download(self.requirement, folder)
+        if (digest := sha256(wheel)) != self.sha256:
+            raise CiprError(f"{wheel.name} has the SHA-256 {digest}, not {self.requirement}'s {self.sha256}")
+        with zipfile.ZipFile(wheel) as archive:
+            members = [match for entry in archive.namelist() if (match := re.fullmatch(self.members, entry))]
+            for member in members:
+                (folder / member[1]).parent.mkdir(exist_ok=True)
+                (folder / member[1]).write_bytes(archive.read(member[0]))
+        return [member[1] for member in members]
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Parquet files at an address that names a commit."""
+
+    url: str
+    rows: dict[str, int]  # of each file
+
+    @property
+    def version(self) -> str:
+        return hashlib.sha256(self.url.encode()).hexdigest()
+
+    def unpack(self, origin: str | None, folder: Path) -> list[str]:
+        import httpx2
+        import pyarrow.parquet as pq
+
+        for name, rows in self.rows.items():
+            place = f"{(origin or self.url).rstrip('/')}/{name}"
+            try:
+                if re.match("https?://", place):
+                    response = httpx2.get(place, follow_redirects=True, timeout=60).raise_for_status()
+                    (folder / name).write_bytes(response.content)
+                else:
+                    shutil.copyfile(place, folder / name)
+                found = pq.read_metadata(folder / name).num_rows
+            except (httpx2.HTTPError, ValueError) as error:
+                cause = str(error).partition("\n")[0]
+                raise CiprError(
+                    f"cannot get {place}: {cause}\nWith the files at hand, pass their folder to --from."
+                ) from None
+            if found != rows:
+                raise CiprError(f"{place} has {found:,} rows, not {rows:,}")
+        return list(self.rows)
+
+
+DATA: dict[str, Wheel | Tables] = {
     "bfcl": Wheel(
         "bfcl-eval==2026.3.23",
         "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a",
         r"bfcl_eval/data/((?:possible_answer/)?BFCL_v4_(?:live_|simple_|multiple|parallel|irrelevance)\w*\.json)",
-    )
+    ),
+    "toolrl": Tables(
+        "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13ec0ca72f0461da372a93a6fd8140dbb840/dataset/rlla_4k",
+        {"train.parquet": 3920, "test.parquet": 80},
+    ),
 }
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CIPR_CACHE") or Path(base) / "cipr")
-
-
-def fetch(name: str, wheel_file: Path | None = None) -> Path:
+def fetch(name: str, origin: str | Path | None = None) -> Path:
     """The folder that holds the data. Nothing is downloaded if it is there already."""
     if name not in DATA:
         raise CiprError(f"there is no data called {name!r}. {suggest(name, DATA)}")
-    wheel, folder = DATA[name], cache_folder() / name
-    receipt = folder / f".{wheel.sha256}"
+    data, folder = DATA[name], cache_folder() / name
+    receipt = folder / f".{data.version}"
     if receipt.is_file() and all((folder / path).is_file() for path in receipt.read_text().split()):
         return folder
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as temporary:
-        wheel_file = wheel_file or _download(wheel.requirement, Path(temporary))
-        if (digest := sha256(wheel_file)) != wheel.sha256:
-            raise CiprError(
-                f"{wheel_file.name} has the SHA-256 {digest}, not {wheel.requirement}'s {wheel.sha256}"
-            )
-        with zipfile.ZipFile(wheel_file) as archive:
-            members = [match for entry in archive.namelist() if (match := re.fullmatch(wheel.members, entry))]
-            for member in members:
-                (folder / member[1]).parent.mkdir(exist_ok=True)
-                shutil.move(archive.extract(member[0], temporary), folder / member[1])
-    receipt.write_text("\n".join(member[1] for member in members))
+        paths = data.unpack(str(origin) if origin else None, Path(temporary))
+        for path in paths:
+            (folder / path).parent.mkdir(exist_ok=True)
+            (Path(temporary) / path).replace(folder / path)
+    receipt.write_text("\n".join(paths))
     return folder
 
 

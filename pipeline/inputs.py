@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import CiprError
-from ..support.files import expand_home
+from ..support.files import cache_folder, expand_home
 from .containers import read_records
-from .fetch import CACHE_SCHEME, cache_folder
+from .fetch import CACHE_SCHEME
 from .manifest import Manifest, Source
 from .output import is_built_file
 from .sources import FORMATS, Format

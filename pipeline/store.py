@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +10,12 @@ from typing import Annotated
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 from msgspec import Meta, Struct
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
-from ..support.files import read_versioned, sha256
+from ..support.files import cache_folder, read_versioned, sha256
 from ..transforms import Canonicalize
 
 FORMAT_VERSION = 1
@@ -50,7 +51,7 @@ class Shard(Struct, frozen=True):
     perturbation: str
     split: str
     rows: int
-    sha256: str
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 
 
 class InputFile(Struct, frozen=True):
@@ -95,8 +96,9 @@ class BuildInfo(Struct, frozen=True, kw_only=True):
 class Dataset:
     """A built dataset, read through `build.json` so that it is never half of a rebuild."""
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | Path, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` is given the path of a shard that is missing from the folder, to put it there."""
+        self.folder, self._fetch = Path(folder), fetch
         if not (self.folder / INDEX).is_file():
             raise CiprError(f"{folder} has no {INDEX}: give a folder that `cipr-data build` wrote")
         self.info = read_versioned(self.folder / INDEX, BuildInfo, FORMAT_VERSION)
@@ -119,16 +121,39 @@ class Dataset:
         """Streams the rows. `Pair.from_row` decodes one."""
         return (row for batch in self._batches(perturbation, split) for row in batch.to_pylist())
 
+    def mapped(self, perturbation: str, split: str) -> pa.Table:
+        """Takes no memory. Parquet is compressed, so each shard is first unpacked into the cache."""
+        tables = []
+        for shard in self._shards(perturbation, split):
+            path = cache_folder() / "arrow" / f"{shard.sha256}.arrow"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.is_file():
+                    with pa.ipc.new_file(str(partial := path.with_suffix(".partial")), SCHEMA) as writer:
+                        for batch in self._read(shard):
+                            writer.write_batch(batch)
+                    partial.replace(path)
+            tables.append(pa.ipc.open_file(pa.memory_map(str(path))).read_all())
+        return pa.concat_tables(tables)
+
     def _batches(self, perturbation: str, split: str) -> Iterator[pa.RecordBatch]:
+        return (batch for shard in self._shards(perturbation, split) for batch in self._read(shard))
+
+    def _shards(self, perturbation: str, split: str) -> list[Shard]:
         if split not in (splits := self.config(perturbation).rows):
             raise CiprError(f"{self.folder} has no split {split!r}. {suggest(split, splits)}")
-        for shard in self.info.shards:
-            if (shard.perturbation, shard.split) == (perturbation, split):
-                path = self.folder / shard.path
-                if not path.is_file() or sha256(path) != shard.sha256:
-                    raise CiprError(f"{path} is missing or has changed: build the dataset again")
-                with pq.ParquetFile(path) as file:
-                    yield from (batch.cast(SCHEMA) for batch in file.iter_batches(256))
+        return [
+            shard for shard in self.info.shards if (shard.perturbation, shard.split) == (perturbation, split)
+        ]
+
+    def _read(self, shard: Shard) -> Iterator[pa.RecordBatch]:
+        path = self.folder / shard.path
+        if self._fetch and not path.is_file():
+            self._fetch(shard.path)
+        if not path.is_file() or sha256(path) != shard.sha256:
+            raise CiprError(f"{path} is missing or has changed: build the dataset again")
+        with pq.ParquetFile(path) as file:
+            yield from (batch.cast(SCHEMA) for batch in file.iter_batches(256))
 
 
 class ShardWriter(AbstractContextManager["ShardWriter"]):

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ Advance = Callable[..., None]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _PLAIN_PROGRESS_SECONDS = 10
+_SILENCED = threading.Event()
 
 
 def printable(text: str) -> str:
@@ -22,8 +24,14 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def silence() -> None:
+    """Of several processes, only one reports progress."""
+    _SILENCED.set()
+
+
 def inform(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not _SILENCED.is_set():
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -52,7 +60,7 @@ class Command(click.Command):
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
     """Yields `advance(amount=1, status="")`. It draws a bar on a terminal, and prints lines elsewhere."""
-    if not sys.stderr.isatty():
+    if _SILENCED.is_set() or not sys.stderr.isatty():
         yield _plain_progress(title, total)
         return
     from rich import progress as bars

@@ -19,6 +19,8 @@ def flags_for(settings: type[Struct]) -> Iterator[click.Option]:
     for field in struct.fields:
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         kind, text = field.type.type, field.type.extra_json_schema["description"]
+        is_repeated = isinstance(kind, inspect.VarTupleType)
+        kind = kind.item_type if isinstance(kind, inspect.VarTupleType) else kind
         kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
         flag = f"--{field.name.replace('_', '-')}"
         if isinstance(kind, inspect.BoolType):
@@ -32,7 +34,7 @@ def flags_for(settings: type[Struct]) -> Iterator[click.Option]:
             if isinstance(kind, inspect.LiteralType)
             else numbers.get(type(kind), str)
         )
-        yield click.Option([flag], type=value, multiple=isinstance(kind, inspect.VarTupleType), help=text)
+        yield click.Option([flag], type=value, multiple=is_repeated, help=text)
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

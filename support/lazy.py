@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.errors import CiprError
 
-_EXTRAS = {"train": ("torch", "transformers", "accelerate")}
+_EXTRAS = {"train": ("torch", "transformers", "accelerate", "peft")}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -4,11 +4,14 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.errors import CiprError, explain, suggest
+
+T = TypeVar("T")
 
 
 def load_object(reference: str, folder: Path) -> Any:
@@ -22,6 +25,17 @@ def load_object(reference: str, folder: Path) -> Any:
         public = (key for key in vars(module) if not key.startswith("_"))
         raise CiprError(f"{place} has no {name!r}. {suggest(name, public)}")
     return getattr(module, name)
+
+
+def load_function(kind: str, name: str, built_in: Mapping[str, T], folder: Path) -> T:
+    if name in built_in:
+        return built_in[name]
+    if ":" not in name:
+        raise CiprError(f"unknown {kind} {name!r}. {suggest(name, (*built_in, 'file.py:function'))}")
+    function: T = load_object(name, folder)
+    if not callable(function):
+        raise CiprError(f"the {kind} {name} is not a function")
+    return function
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -1,5 +1,6 @@
-"""Tables of text, for the terminal and for pages."""
+"""Tables of text, for the terminal, pages and cards."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -26,3 +27,10 @@ class Table:
             return "  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]).rstrip()
 
         return "\n".join([self.title, *map(line, [self.head, ["-" * width for width in widths], *self.rows])])
+
+
+def markdown_table(head: list[str], rows: list[list[str]]) -> str:
+    def cell(text: str) -> str:
+        return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
+
+    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (head, ["---"] * len(head), *rows))

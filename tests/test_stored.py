@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 
+import tiny
 from cipr.core import CiprError, Pair
 from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
 from cipr.support.model_info import ModelInfo
+from cipr.trainer import Recipe, train
 from cipr.transforms import Canonicalize
-from helpers import ROOT, all_rows, line
+from helpers import ROOT, all_rows, line, read_jsonl
 
 STORED = ROOT / "tests/stored"
 
@@ -42,3 +44,13 @@ def test_evaluation_run_version_1(tmp_path):
     (run / "run.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(CiprError, match="format version 2"):
         regrade(run)
+
+
+def test_checkpoint_version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved = shutil.copytree(STORED / "checkpoint-v1", tmp_path / "run/checkpoints/step-1")
+    (tmp_path / "run/.cipr-run").touch()
+    recipe = json.loads((saved / "checkpoint.json").read_text())["recipe"]
+    tiny.save(recipe["model"])
+    train(Recipe(**recipe | {"data": str(STORED / "dataset-v1"), "resume": True}))
+    assert [each["step"] for each in read_jsonl(tmp_path / "run/metrics.jsonl")] == [2]

@@ -1,5 +1,7 @@
 """The action distribution of a turn: whether the model calls, and which tool."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -41,4 +43,17 @@ def fold(sample: Sample, gate: Tensor, names: Tensor) -> ActionDistribution:
         torch.cat([padded[:, own], other], dim=1),
         {name: names[:, column] for name, column in columns.items()},
         names[:, twins].exp().sum(1).mean(),
+    )
+
+
+def average(distributions: Sequence[ActionDistribution]) -> ActionDistribution:
+    """The mean of their (n + 2,) vectors, from which c and u are recovered."""
+    gates = torch.stack([each.gate for each in distributions])
+    tools = torch.stack([each.tools.logsumexp(0) - math.log(len(each.tools)) for each in distributions])
+    weights = gates[:, 0].log_softmax(0)  # each one's part in the mean probability of a call
+    return ActionDistribution(
+        gates.logsumexp(0) - math.log(len(gates)),
+        (weights[:, None] + tools).logsumexp(0, keepdim=True),
+        {},
+        weights.exp() @ torch.stack([each.twin_mass for each in distributions]),
     )

@@ -1,5 +1,6 @@
 """The `cipr-train` command."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,30 @@ def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -
     recipe = load_recipe(recipe_file, given(flags))
     require_extra("train", "training")
 
-    import torch
     from transformers.utils import logging
 
     from .loop import train
     from .preview import preview
+    from .processes import Processes
 
     logging.disable_progress_bar()
     try:
         result = preview(recipe) if dry_run else train(recipe)
-    except torch.OutOfMemoryError:
-        raise CiprError(
-            "the device ran out of memory: try a lower --max-length, or a smaller model"
-        ) from None
-    click.echo(dumps(result) if as_json else printable(str(result)))
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|can't allocate memory", str(error)
+        ):
+            raise
+        raise CiprError(f"ran out of memory. {_memory_advice(recipe)}") from None
+    if Processes().is_main:
+        click.echo(dumps(result) if as_json else printable(str(result)))
+
+
+def _memory_advice(recipe: Recipe) -> str:
+    sizes = ["--micro-batch-tokens", "--max-length"]
+    sizes += ["--sampling-tokens", "--max-new-tokens", "--group-size"] * (recipe.algorithm == "grpo")
+    savings = ["--gradient-checkpointing"] * (not recipe.gradient_checkpointing)
+    savings += ["--lora-rank"] * (not recipe.lora_rank)
+    return (
+        f"Lower {', '.join(sizes)}; or use {', '.join([*savings, 'FSDP'])}. --batch-size makes no difference."
+    )

@@ -4,8 +4,9 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from ..core.pairs import Pair
 from ..pipeline.store import Dataset
 from ..support.console import counted, progress
 from .encoding import Encoder, trained_turns
+from .processes import Processes
 
 
 @dataclass
@@ -41,11 +43,34 @@ class Survey:
         return "; ".join(parts)
 
 
+class Size(NamedTuple):
+    longest_turn: int
+    trained_tokens: int
+    turns_with_hidden_text: int
+
+
+Measure = Callable[[Pair], Size | str]  # or why the pair cannot be used
+
+
+def size_of(pair: Pair, encoder: Encoder, max_length: int | None, prompts_only: bool) -> Size | str:
+    """Both sides count whatever the method, so that runs are compared on the same pairs."""
+    try:
+        canonical = encoder.encode(pair.canonical, decisions=False)
+        turns = canonical + encoder.encode(pair.perturbed, decisions=False)
+    except CiprError as error:
+        return str(error)
+    length = max((len(t.prompt) + (0 if prompts_only else len(t.completion)) for t in turns), default=0)
+    if max_length and length > max_length:
+        return f"longer than {max_length:,} tokens"
+    hidden = 0 if prompts_only else sum(not turn.is_whole for turn in canonical)
+    return Size(length, sum(turn.targets for turn in turns), hidden)
+
+
 class Pairs:
-    """The pairs of one split. They stay in Arrow form until they are visited."""
+    """The pairs of one split. They stay on disk, memory-mapped, until they are visited."""
 
     def __init__(self, dataset: Dataset, perturbations: Sequence[str], split: str) -> None:
-        self._table = pa.concat_tables(dataset.table(name, split) for name in perturbations)
+        self._table = pa.concat_tables(dataset.mapped(name, split) for name in perturbations)
         self._rows = list(range(len(self._table)))
         self.survey = Survey()
 
@@ -55,63 +80,58 @@ class Pairs:
     def __iter__(self) -> Iterator[Pair]:
         return map(self._pair, self._rows)
 
-    def reasoning(self) -> Counter[bool]:
+    def reasoning(self, processes: Processes) -> Counter[bool]:
         """How many reference turns have reasoning, and how many have none."""
-        sides = (pair.canonical for pair in self)
-        return Counter(
-            bool(side.messages[index].reasoning) for side in sides for index in trained_turns(side)
-        )
+        sides = (self._pair(row).canonical for row in processes.share(self._rows))
+        own = Counter(bool(side.messages[index].reasoning) for side in sides for index in trained_turns(side))
+        return sum(processes.gather(own), Counter[bool]())
 
-    def keep_usable(self, encoder: Encoder, max_length: int | None, most: int | None = None) -> None:
-        """Drop whole the pairs that are too long or that the template refuses.
-
-        Both sides count whatever the method, and the draw of `most` ignores the seed, so that runs are
-        compared on the same pairs.
-        """
-        kept: list[int] = []
-        if most is not None:
-            random.Random(0).shuffle(self._rows)
-        with progress("Measuring", min(len(self), most or len(self))) as advance:
-            for row in self._rows:
-                if len(kept) == most:
-                    break
+    def keep_usable(self, measure: Measure, processes: Processes) -> None:
+        """Drop whole the pairs that are too long or that the template refuses."""
+        own, sizes = processes.share(self._rows), {}
+        with progress("Measuring", len(own)) as advance:
+            for row in own:
+                sizes[row] = measure(self._pair(row))
                 advance()
-                if self._measure(row, encoder, max_length):
-                    kept.append(row)
-        self._rows = kept
+        sizes = dict(itertools.chain(*(each.items() for each in processes.gather(sizes))))
+        self._rows = [row for row in self._rows if self._is_kept(row, sizes[row])]
 
-    def _measure(self, row: int, encoder: Encoder, max_length: int | None) -> bool:
-        survey, pair = self.survey, self._pair(row)
-        try:
-            canonical = encoder.encode(pair.canonical, decisions=False)
-            turns = canonical + encoder.encode(pair.perturbed, decisions=False)
-            length = max((len(turn.prompt) + len(turn.completion) for turn in turns), default=0)
-            if max_length and length > max_length:
-                raise CiprError(f"longer than {max_length:,} tokens")
-        except CiprError as error:
-            survey.dropped[str(error)] += 1
-            survey.examples.setdefault(str(error), self._table["id"][row].as_py())
+    def keep_some(self, measure: Measure, most: int) -> None:
+        """The draw ignores the seed, so that runs are compared on the same pairs."""
+        random.Random(0).shuffle(self._rows)
+        usable = (row for row in self._rows if self._is_kept(row, measure(self._pair(row))))
+        self._rows = list(itertools.islice(usable, most))
+
+    def _is_kept(self, row: int, size: Size | str) -> bool:
+        survey = self.survey
+        if isinstance(size, str):
+            survey.dropped[size] += 1
+            survey.examples.setdefault(size, self._table["id"][row].as_py())
             return False
-        if not turns:
+        if not size.longest_turn:
             survey.graded_only += 1
             return False
-        survey.lengths.append(length)
-        survey.trained_tokens.append(sum(turn.targets for turn in turns))
-        survey.turns_with_hidden_text += sum(not turn.is_whole for turn in canonical)
+        survey.lengths.append(size.longest_turn)
+        survey.trained_tokens.append(size.trained_tokens)
+        survey.turns_with_hidden_text += size.turns_with_hidden_text
         return True
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return math.ceil(len(self._variants()) / batch_size)
 
-    def batches(self, batch_size: int, seed: int) -> Iterator[list[Pair]]:
+    def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Pair]]:
         """Without end. An epoch visits each sample once, and the next epoch takes its next variant."""
+        for rows in itertools.islice(self._order(batch_size, seed), skip, None):
+            yield list(map(self._pair, rows))
+
+    def _order(self, batch_size: int, seed: int) -> Iterator[list[int]]:
         rng, samples = random.Random(seed), self._variants()
         for rows in samples:
             rng.shuffle(rows)
         for epoch in itertools.count():
             rng.shuffle(samples)
             for start in range(0, len(samples), batch_size):
-                yield [self._pair(rows[epoch % len(rows)]) for rows in samples[start : start + batch_size]]
+                yield [rows[epoch % len(rows)] for rows in samples[start : start + batch_size]]
 
     def _variants(self) -> list[list[int]]:
         sample_ids = self._table["sample_id"].to_pylist()

@@ -56,6 +56,9 @@ class Encoder:
     def encode(self, sample: Sample, decisions: bool) -> list[Turn]:
         return [self.turn(sample, index, decisions) for index in trained_turns(sample)]
 
+    def prompt(self, sample: Sample, index: int) -> Tokens:
+        return self.vocabulary.encode([self.prompter.prompt(sample.messages[:index], sample.tools)])[0]
+
     def turn(self, sample: Sample, index: int, decisions: bool) -> Turn:
         """Each turn is rendered from its own prompt, since templates show a past turn differently."""
         history, message = sample.messages[:index], sample.messages[index]

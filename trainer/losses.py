@@ -1,4 +1,4 @@
-"""The consistency loss of Tajdini, Kaur and Qi (arXiv 2610.20576), as pure functions."""
+"""Losses, as pure functions. The consistency loss is that of Tajdini, Kaur and Qi (arXiv 2610.20576)."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..core.errors import CiprError, explain, suggest
-from ..support.plugins import load_object
+from ..core.errors import CiprError, explain
+from ..support.plugins import load_function
 from .actions import ActionDistribution
 
 # From two tensors of log-probabilities (..., outcomes), perturbed and then canonical, to (...).
@@ -44,13 +44,23 @@ def consistency_kl(
     return divergence(perturbed.gate, gate) + calls * divergence(perturbed.tools, tools).mean()
 
 
+def clipped_surrogate(
+    log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss for each token, and whether it was clipped. All are (tokens,)."""
+    ratio = (log_probs - old).exp()
+    plain, bounded = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    return torch.where(bounded > plain, bounded, plain), bounded > plain
+
+
+def reference_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """(tokens,): GRPO's estimate of the KL from the reference, which is never negative."""
+    return (reference - log_probs).exp() - (reference - log_probs) - 1
+
+
 def load_divergence(name: str) -> Divergence:
-    """A built-in divergence, or a user's `file.py:function` once it has passed a trial."""
-    if name in DIVERGENCES:
-        return DIVERGENCES[name]
-    if ":" not in name:
-        raise CiprError(f"unknown divergence {name!r}. {suggest(name, (*DIVERGENCES, 'file.py:function'))}")
-    divergence: Divergence = load_object(name, Path())
+    """A built-in divergence, or a user's `file.py:function`, once it has passed a trial."""
+    divergence = load_function("divergence", name, DIVERGENCES, Path())
     log_q = torch.arange(6.0).reshape(2, 3).log_softmax(-1)
     try:
         value = divergence(log_q.flip(-1).requires_grad_(), log_q)

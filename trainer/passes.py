@@ -5,6 +5,7 @@ Each returns the logits at the `wanted` nodes, which are in ascending order.
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,26 +13,26 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from .packing import Packing
 from .tree import ROOT, TokenTree
 
 Pass = Callable[[PreTrainedModel, TokenTree, Sequence[int]], Tensor]
 
-_MASKED_NODES = 4096  # past this a dense mask costs more than it saves
 _SHORT_BRANCH = 64  # smaller subtrees run side by side, repeating what they share
 _BATCH_TOKENS = 16384
+_NO_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool)  # given one of four dimensions, a model builds none
 
 
-def masked_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> Tensor:
-    """One pass, in which each token attends only to its ancestors."""
-    hidden = ~tree.ancestry(model.device)
-    # Additive, because eager attention misreads a boolean mask.
-    mask = torch.zeros_like(hidden, dtype=model.dtype).masked_fill(hidden, -torch.inf)
-    tokens, depths = torch.tensor([[tree.tokens], [tree.depths]], device=model.device)
-    keep = torch.zeros_like(tokens, dtype=torch.bool)
-    keep[0, wanted] = True
-    return _logits(
-        model, keep, input_ids=tokens, position_ids=depths, attention_mask=mask[None, None], use_cache=False
-    )
+def packed_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> Tensor:
+    """One row, in which each token attends only to its ancestors."""
+    packing = Packing(tree, model.device)
+    tokens, depths, nodes = torch.tensor([tree.tokens, tree.depths, range(len(tree))])[:, None, packing.nodes]
+    keep = torch.isin(nodes, torch.tensor(wanted))
+    inputs = {"input_ids": tokens, "position_ids": depths, "attention_mask": _NO_MASK}
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return _logits(model, keep.to(model.device), **inputs, packing=packing, use_cache=False)[
+        nodes[keep].argsort()
+    ]
 
 
 def rows_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> Tensor:
@@ -61,33 +62,45 @@ class PassChooser:
     """Picks the cheapest pass that is exact for this model and tree."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self.in_one_call = False  # whether, with gradients, the model must be called exactly once
+        self._layers = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
         config = model.config.get_text_config()
-        # Linear attention ignores a mask without a word, and a mask knows nothing of windows.
+        # Linear attention would run the branches together without a word, and packing knows no windows.
         kinds = set(getattr(config, "layer_types", None) or ())
         windows = (
             getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size", "window_size")
         )
-        can_mask = kinds <= {"full_attention", "sliding_attention"} and agrees_with_rows(model, masked_pass)
-        self._most_masked = min([_MASKED_NODES, *filter(None, windows)]) if can_mask else 0
-        can_cache = agrees_with_rows(model, functools.partial(cached_pass, short=3))
-        self._fallback: Pass = cached_pass if can_cache else rows_pass
+        is_plain = kinds <= {"full_attention", "sliding_attention"}
+        can_pack = (
+            is_plain and model.config._attn_implementation == "sdpa" and agrees_with_rows(model, packed_pass)
+        )
+        self._deepest_packed = min(filter(None, windows), default=math.inf) if can_pack else 0
+        self._can_cache = self._deepest_packed < math.inf and agrees_with_rows(
+            model, functools.partial(cached_pass, short=3)
+        )
 
     def __call__(self, tree: TokenTree) -> Pass:
-        if max(tree.depths) + 1 == len(tree):
+        depth = max(tree.depths) + 1
+        if depth == len(tree):
             return rows_pass  # a single row
-        if len(tree) <= self._most_masked:
-            return masked_pass
-        drops_cache = self._model.training and self._model.is_activation_checkpointing
-        return rows_pass if drops_cache else self._fallback
+        if depth <= self._deepest_packed:
+            return packed_pass
+        return cached_pass if self._may_cache and tree.has_forks() else rows_pass
 
     def __str__(self) -> str:
-        fallback = (
-            "branches from a cached prompt" if self._fallback is cached_pass else "a row for each branch"
-        )
+        fallback = "branches from a cached prompt" if self._may_cache else "a row for each branch"
+        if self._deepest_packed == math.inf:
+            return "one packed pass"
         return (
-            f"one pass up to {self._most_masked:,} tokens, then {fallback}" if self._most_masked else fallback
+            f"one packed pass up to {self._deepest_packed:,} tokens, then {fallback}"
+            if self._deepest_packed
+            else fallback
         )
+
+    @property
+    def _may_cache(self) -> bool:
+        drops_cache = any(layer.training and layer.gradient_checkpointing for layer in self._layers)
+        return self._can_cache and not (torch.is_grad_enabled() and (drops_cache or self.in_one_call))
 
 
 def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
@@ -102,6 +115,8 @@ def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
         [29, 30, 31, 34, 35],
     ):
         tree.add([*range(10, 18), *branch])
+    tree.start_another()
+    tree.add(range(10, 15))
     wanted = range(len(tree))
     weight = next((p for p in model.parameters() if p.requires_grad and p.ndim == 1), None)
     tolerance = 5e-3 if model.dtype in (torch.float32, torch.float64) else 0.25
@@ -139,7 +154,8 @@ class _Rows:
 
     def run_all(self, paths: list[list[int]], cache: "_BranchingCache | None") -> None:
         longest = max((self._tree.depths[path[-1]] + 1 for path in paths), default=1)
-        size = max(1, _BATCH_TOKENS // longest)
+        # With gradients every batch would be kept anyway.
+        size = max(1, len(paths) if torch.is_grad_enabled() else _BATCH_TOKENS // longest)
         for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
             self.run(batch, None if cache is None else cache.branch(len(batch)))
 

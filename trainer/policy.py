@@ -1,7 +1,8 @@
 """A model together with the way it is prompted, and what can be read from it."""
 
+import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from ..core.errors import CiprError
 from ..core.records import Message, Sample, Tool
 from .actions import ActionDistribution, fold
-from .choices import Choice
 from .encoding import Encoder, Turn
 from .passes import PassChooser
 from .pretrained import load, model_info
@@ -21,11 +21,25 @@ from .tree import TokenTree
 
 
 @dataclass(frozen=True)
+class Readable:
+    """Turns that offer the same tools, and share much of their prompts."""
+
+    sample: Sample
+    turns: Sequence[Turn]
+
+    @property
+    def size(self) -> int:
+        """About how many tokens it takes to read."""
+        return max(len(turn.prompt) for turn in self.turns) + sum(len(turn.completion) for turn in self.turns)
+
+
+@dataclass(frozen=True)
 class Reading:
     """What the model makes of one turn."""
 
     log_probs: Tensor  # (targets,): of each token of the completion, or of not calling if there is none
     actions: ActionDistribution | None
+    entropy: Tensor | None = None  # (targets,): of the next token, if asked for
 
 
 class Policy:
@@ -63,38 +77,69 @@ class Policy:
         """The turn in generated text, decoded with its special tokens."""
         return self.prompter.parse(output, tools)
 
+    @functools.cached_property
+    def stop_tokens(self) -> list[int]:
+        return stop_tokens(self.model, self.prompter)
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Around many passes, it lets them share one cast of the weights."""
+        return torch.autocast(self.model.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+
     def read(self, sample: Sample, turns: Sequence[Turn]) -> list[Reading]:
         """Score the turns and their decisions together: all that they share is computed once."""
-        tree = TokenTree()
-        ends = [tree.add(turn.prompt)[-1] for turn in turns]
+        return self.read_all([Readable(sample, turns)])[0]
 
-        def forks(choice: Choice, end: int) -> list[int]:
-            root = tree.add(choice.root, end)[-1]
-            return [tree.add(fork, root)[-1] for fork in choice.forks]
+    def read_all(
+        self, items: Sequence[Readable], temperature: float = 1, entropy: bool = False
+    ) -> list[list[Reading]]:
+        """In one pass. The temperature applies to completions, and not to decisions."""
+        tree, turns = TokenTree(), [turn for item in items for turn in item.turns]
+        predicting: list[int] = []  # the nodes before each token of each completion
+        forks: list[list[int]] = []  # those of each choice
+        for item in items:
+            tree.start_another()
+            ends = {
+                prompt: tree.add(prompt)[-1] for prompt in dict.fromkeys(turn.prompt for turn in item.turns)
+            }
+            for turn in item.turns:
+                predicting += tree.add(turn.completion[:-1], ends[turn.prompt])[: len(turn.completion)]
+                for choice in turn.choices:
+                    root = tree.add(choice.root, ends[turn.prompt])[-1]
+                    forks.append([tree.add(fork, root)[-1] for fork in choice.forks])
 
-        # For each turn, the nodes that predict its completion, and then those of each of its choices.
-        places = [
-            [
-                tree.add(turn.completion[:-1], end)[: len(turn.completion)],
-                *(forks(c, end) for c in turn.choices),
-            ]
-            for turn, end in zip(turns, ends, strict=True)
-        ]
-        wanted = sorted({node for groups in places for nodes in groups for node in nodes})
-        self.tokens_read += len(tree)
-        # Around the whole pass, so that its forward calls share one cast of the weights.
-        with torch.autocast(self.model.device.type, torch.bfloat16) if self._bf16 else nullcontext():
-            logits = self.choose_pass(tree)(self.model, tree, wanted)
-        log_probs = logits.float().log_softmax(-1)
+        wanted = sorted(set(predicting).union(*forks))
         row = {node: index for index, node in enumerate(wanted)}
+        self.tokens_read += len(tree)
+        with self.precision():
+            logits = self.choose_pass(tree)(self.model, tree, wanted).float()
+        # Each use of the logits costs a gradient of their whole size, so all turns share each one.
+        log_probs, rows = (
+            (logits if temperature == 1 else logits / temperature).log_softmax(-1),
+            [row[n] for n in predicting],
+        )
+        lengths = [len(turn.completion) for turn in turns]
+        tokens = iter(log_probs[rows, [token for turn in turns for token in turn.completion]].split(lengths))
+        entropies = iter((-log_probs.exp() * log_probs).sum(-1)[rows].split(lengths) if entropy else ())
+        at_forks = iter(
+            logits[[row[n] for nodes in forks for n in nodes]].log_softmax(-1).split(list(map(len, forks)))
+        )
 
-        readings = []
-        for turn, groups in zip(turns, places, strict=True):
-            completion, *choices = ([row[node] for node in nodes] for nodes in groups)
-            read = [choice.read(log_probs[rows]) for choice, rows in zip(turn.choices, choices, strict=True)]
-            targets = log_probs[completion, list(turn.completion)] if completion else read[0][1:]
-            readings.append(Reading(targets, fold(sample, read[0], torch.stack(read[1:])) if read else None))
-        return readings
+        def reading(sample: Sample, turn: Turn) -> Reading:
+            own, read = next(tokens), [choice.read(next(at_forks)) for choice in turn.choices]
+            actions = fold(sample, read[0], torch.stack(read[1:])) if read else None
+            return Reading(own if turn.completion else read[0][1:], actions, next(entropies, None))
+
+        return [[reading(item.sample, turn) for turn in item.turns] for item in items]
+
+
+def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
+    """All that end a turn: the model's own, and those of its chat template."""
+    own, ids = model.generation_config.eos_token_id, prompter.tokenizer.get_vocab()
+    stops = [
+        *(own if isinstance(own, list) else [own]),
+        *(ids[token] for token in prompter.template.stop_tokens),
+    ]
+    return [token for token in dict.fromkeys([*stops, prompter.tokenizer.eos_token_id]) if token is not None]
 
 
 def action_distribution(policy: Policy, sample: Sample, turn: int = -1) -> ActionDistribution:

@@ -1,5 +1,7 @@
 """All that a run settles before it loads any weights, so that mistakes show at once."""
 
+import functools
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -10,9 +12,11 @@ from ..pipeline.store import Dataset
 from ..support.console import counted, inform, warn
 from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
-from .data import Pairs
+from .data import Pairs, size_of
 from .encoding import Encoder
+from .hub import open_dataset
 from .pretrained import context_length, load, model_info
+from .processes import Processes
 from .prompts import Prompter
 from .recipe import Recipe
 
@@ -41,8 +45,8 @@ class Preparation:
         )
 
 
-def prepare(recipe: Recipe) -> Preparation:
-    dataset = Dataset(recipe.data)
+def prepare(recipe: Recipe, processes: Processes) -> Preparation:
+    dataset = open_dataset(recipe.data)
     perturbations = _perturbations(dataset, recipe)
     training = Pairs(dataset, perturbations, recipe.split)
     validation = _validation_pairs(dataset, perturbations, recipe)
@@ -50,15 +54,21 @@ def prepare(recipe: Recipe) -> Preparation:
     if len(set(options)) > 1:
         warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
 
-    context = context_length(recipe.model)
-    max_length = min(filter(None, (recipe.max_length, context and context - _BRANCH_TOKENS)), default=None)
+    is_grpo, context = recipe.algorithm == "grpo", context_length(recipe.model)
+    room = context and context - _BRANCH_TOKENS - is_grpo * recipe.max_new_tokens
+    if room is not None and room < 1:
+        raise CiprError(f"--max-new-tokens leaves no room for a prompt in the model's context of {context:,}")
+    max_length = min(filter(None, (recipe.max_length, room)), default=None)
     earlier = model_info(recipe.model)
     notation = earlier.notation_setting if earlier and recipe.notation == "auto" else recipe.notation
-    thinking = _thinking(recipe, training, earlier.thinking if earlier else None)
+    thinking = _thinking(recipe, training.reasoning(processes), earlier.thinking if earlier else None)
     encoder = Encoder(Prompter(load(AutoTokenizer, recipe.model), notation, thinking))
     inform(f"Notation: {encoder.prompter}.")
+    if is_grpo:
+        encoder.prompter.check_parsable()
 
-    training.keep_usable(encoder, max_length)
+    measure = functools.partial(size_of, encoder=encoder, max_length=max_length, prompts_only=is_grpo)
+    training.keep_usable(measure, processes)
     inform(f"Training on {training.survey}.")
     if hidden := training.survey.turns_with_hidden_text:
         warn(
@@ -66,7 +76,7 @@ def prepare(recipe: Recipe) -> Preparation:
             "or it is reasoning with no answer"
         )
     if validation:
-        validation.keep_usable(encoder, max_length, recipe.validation_size)
+        validation.keep_some(measure, recipe.validation_size)
         inform(f"Validating on {validation.survey}.")
     return Preparation(dataset, options[0], notation, encoder, training, validation or None)
 
@@ -103,12 +113,11 @@ def _validation_pairs(dataset: Dataset, perturbations: list[str], recipe: Recipe
     return Pairs(dataset, perturbations, split) if split and recipe.validation_size else None
 
 
-def _thinking(recipe: Recipe, training: Pairs, earlier: bool | None) -> bool:
+def _thinking(recipe: Recipe, turns: Counter[bool], earlier: bool | None) -> bool:
     """`auto` follows the run that made the model, or else most of the data."""
-    turns = training.reasoning()
     by_default = turns[True] > turns[False] if earlier is None else earlier
     thinking = by_default if recipe.thinking == "auto" else recipe.thinking == "on"
-    if disagreeing := turns[not thinking]:
+    if recipe.algorithm == "sft" and (disagreeing := turns[not thinking]):
         share = f"{disagreeing:,} of {counted(turns.total(), 'reference turn')}"
         if thinking:
             warn(f"thinking is on, but {share} have no reasoning: the model will learn to skip it")

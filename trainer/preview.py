@@ -10,6 +10,7 @@ from .encoding import Encoder, Turn
 from .losses import load_divergence
 from .output import RunFolder
 from .preparation import check_enough_remains, prepare
+from .processes import Processes
 from .recipe import Recipe
 from .vocabulary import shared_length
 
@@ -35,20 +36,18 @@ class Preview:
 
 def preview(recipe: Recipe) -> Preview:
     load_divergence(recipe.divergence)
-    prepared = prepare(recipe)
+    prepared = prepare(recipe, Processes())
     training, encoder = prepared.training, prepared.encoder
     try:
         check_enough_remains(training, recipe)
         if recipe.out:
-            RunFolder(recipe.out, recipe.overwrite)
+            RunFolder(recipe)
     except CiprError as error:
         if not training:
             raise
         warn(f"a real run would stop: {error}")
     pair, survey = next(iter(training)), training.survey
-    sides = {"canonical": pair.canonical} | (
-        {} if recipe.method == "standard" else {"perturbed": pair.perturbed}
-    )
+    sides = dict(zip(("canonical", "perturbed"), recipe.sides(pair), strict=False))
     return Preview(
         {name: _marked(encoder, encoder.encode(side, decisions=True)) for name, side in sides.items()},
         len(training),

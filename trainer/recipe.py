@@ -9,6 +9,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from ..core.errors import CiprError
+from ..core.jsontext import Json, dumps
+from ..core.pairs import Pair
+from ..core.records import Sample
 from ..support.files import expand_home
 from ..support.flags import about
 from ..support.model_info import NotationSetting
@@ -19,48 +22,90 @@ Method = Literal["standard", "multi", "cipr"]
 _Count = Annotated[int, Meta(ge=1)]
 _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _NEEDED = ("data", "model")
+_FREE_TO_CHANGE = frozenset(
+    {"data", "out", "overwrite", "resume", "gradient_checkpointing", "micro_batch_tokens", "sampling_tokens"}
+    | {"log_rollouts", "validate_every", "checkpoint_every", "report_to", "push_to_hub"}
+)
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    data: Annotated[str, about("A folder that cipr-data built.")]
+    data: Annotated[str, about("A folder that cipr-data built, or such a dataset on the Hub.")]
     model: Annotated[str, about("A causal language model: a name on the Hub, or a folder.")]
     out: Annotated[str | None, about("Where to save the model and its metrics.")] = None
     overwrite: Annotated[bool, about("Replace a model that an earlier run saved there.")] = False
+    resume: Annotated[bool, about("Go on from the checkpoint there, if there is one.")] = False
 
-    algorithm: Annotated[Literal["sft"], about("How to learn.")] = "sft"
+    algorithm: Annotated[Literal["sft", "grpo"], about("Learn from the references, or from rewards.")] = "sft"
     method: Annotated[Method, about("The canonical side, both sides, or both and the KL.")] = "cipr"
-    rescoring_weight: Annotated[_Weight, about("Weight of the KL between the two sides.")] = 0.1
+    rescoring_weight: Annotated[_Weight | None, about("Default: 0.1 for sft, 0.02 for grpo.")] = None
     divergence: Annotated[str, about("kl, js or file.py:function.")] = "kl"
 
     perturbation: Annotated[tuple[str, ...], about("Repeatable. Default: all that are not held out.")] = ()
     split: Annotated[str, about("The split to train on.")] = "train"
     notation: Annotated[NotationSetting, about("How tools and calls are written.")] = "auto"
     thinking: Annotated[Literal["auto", "on", "off"], about("Whether turns begin with reasoning.")] = "auto"
-    max_length: Annotated[_Count | None, about("Drop pairs with a longer turn. At most the context.")] = None
+    max_length: Annotated[_Count | None, about("Drop pairs with a longer turn; for grpo, prompt.")] = None
     max_dropped: Annotated[float, Meta(ge=0, le=1), about("Stop if a larger share is dropped.")] = 0.05
 
     epochs: Annotated[_Count | None, about("Default: 1, or as many as --max-steps takes.")] = None
-    max_steps: Annotated[_Count | None, about("Stop after this many updates.")] = None
-    batch_size: Annotated[_Count, about("Pairs in an update.")] = 8
+    max_steps: Annotated[_Count | None, about("Stop after this many steps.")] = None
+    batch_size: Annotated[_Count, about("Pairs in a step, over all processes.")] = 8
     learning_rate: Annotated[_Weight, about("For AdamW.")] = 2e-5
+    warmup_steps: Annotated[int, Meta(ge=0), about("Steps over which the rate rises.")] = 0
+    schedule: Annotated[Literal["constant", "linear", "cosine"], about("How it then decays.")] = "constant"
     weight_decay: Annotated[_Weight, about("For AdamW.")] = 0.0
     max_grad_norm: Annotated[float, Meta(gt=0), about("Clip gradients to this norm.")] = 1.0
     precision: Annotated[Literal["auto", "bf16", "fp32"], about("auto is bf16 on CUDA, else fp32.")] = "auto"
-    seed: Annotated[int, Meta(ge=0, lt=2**32), about("For the order of the data.")] = 0
+    seed: Annotated[int, Meta(ge=0, lt=2**32), about("For the data's order, rollouts and LoRA.")] = 0
+
+    lora_rank: Annotated[_Count | None, about("Train LoRA adapters, and merge them at the end.")] = None
+    lora_alpha: Annotated[_Count | None, about("Default: twice the rank.")] = None
+    lora_target: Annotated[tuple[str, ...], about("A module's name. Repeatable. Default: all linear.")] = ()
+    gradient_checkpointing: Annotated[bool, about("Recompute activations, to save memory.")] = False
+    micro_batch_tokens: Annotated[_Count | None, about("In one pass. Default: 1024 on a CPU, else 8192.")] = (
+        None
+    )
+
+    reward: Annotated[str, about("GRPO: toolrl, grader or file.py:function.")] = "toolrl"
+    twin_penalty: Annotated[_Weight, about("GRPO: taken from the reward for calling a twin.")] = 0.0
+    group_size: Annotated[int, Meta(ge=2), about("GRPO: rollouts for each prompt and interface.")] = 4
+    minibatch_size: Annotated[_Count | None, about("GRPO: pairs in an update. Default: the batch.")] = None
+    max_new_tokens: Annotated[_Count, about("GRPO: the longest response.")] = 1024
+    temperature: Annotated[float, Meta(ge=0.01, le=100), about("GRPO: for sampling.")] = 1.0
+    clip: Annotated[float, Meta(gt=0, le=1), about("GRPO: how far the ratio may leave 1.")] = 0.2
+    entropy_weight: Annotated[_Weight, about("GRPO: of the entropy bonus.")] = 0.0
+    reference_weight: Annotated[_Weight, about("GRPO: of the KL from the model before training.")] = 0.0
+    rollout_weight: Annotated[_Weight, about("GRPO: of the rollout KL.")] = 0.005
+    rollout_sample: Annotated[_Count, about("GRPO: most prompts in an update's rollout KL.")] = 16
+    rescoring_sample: Annotated[_Count, about("GRPO: most rollouts in an update's rescoring KL.")] = 16
+    rescore_arguments: Annotated[bool, about("GRPO: relabel arguments too when rescoring.")] = False
+    sampler: Annotated[str, about("GRPO: batched, continuous or file.py:function.")] = "batched"
+    sampling_tokens: Annotated[_Count, about("GRPO: tokens to cache at once when sampling.")] = 65536
+    log_rollouts: Annotated[
+        int, Meta(ge=0), about("GRPO: prompts to log with their rollouts, each step.")
+    ] = 1
 
     validation_split: Annotated[str | None, about("Default: `validation`, if there is one.")] = None
     validation_size: Annotated[int, Meta(ge=0), about("Most pairs to validate on; 0 for none.")] = 64
     validate_every: Annotated[_Count | None, about("Steps between. Default: at the start and end.")] = None
+    checkpoint_every: Annotated[_Count | None, about("Steps between. Default: ten minutes.")] = None
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], about("Repeatable.")] = ()
+    push_to_hub: Annotated[str | None, about("A repository for the finished model; private if new.")] = None
+
+    @property
+    def rescoring(self) -> float:
+        """The rescoring KL's weight."""
+        by_default = 0.1 if self.algorithm == "sft" else 0.02
+        return by_default if self.rescoring_weight is None else self.rescoring_weight
+
+    def sides(self, pair: Pair) -> tuple[Sample, ...]:
+        """Those that are trained on."""
+        return (pair.canonical,) if self.method == "standard" else (pair.canonical, pair.perturbed)
 
 
 def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
     """The recipe in a file, if there is one, with the flags laid over it."""
-    written: dict[str, Any] = dict.fromkeys(_NEEDED, "")
-    if path is not None:
-        setting = Setting.load(path)
-        written |= setting.read(dict)
-        _read(setting.holding(written))  # on its own first, so that errors have their lines
-        written |= _beside(path.parent, written)
+    written = dict.fromkeys(_NEEDED, "") | (_written(path, ()) if path else {})
     recipe = _read(Setting(written | dict(flags), "the command line"))
     for key in _NEEDED:
         if not getattr(recipe, key):
@@ -68,15 +113,46 @@ def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
+def _written(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
+    """A file's keys, over those of the recipe that it `extends`."""
+    setting = Setting.load(path)
+    written, inherited = dict(setting.read(dict)), {}
+    if written.pop("extends", None) is not None:
+        base = path.parent / setting["extends"].read(str)
+        if base.resolve() in (*extending, path.resolve()):
+            raise setting["extends"].error("these recipes extend each other")
+        inherited = _written(base, (*extending, path.resolve()))
+    _read(
+        setting.holding(dict.fromkeys(_NEEDED, "") | written)
+    )  # on its own, so that errors have their lines
+    return inherited | written | _beside(path.parent, written)
+
+
+def check_unchanged(place: str, earlier: Json, earlier_data: str, recipe: Recipe, data: str) -> None:
+    """Refuse to resume with other data, or with settings that would lead to other weights."""
+    was = structs.asdict(Recipe(data="", model="")) | earlier
+    changes = [
+        f"{key} was {dumps(was[key])}, and is now {dumps(value)}"
+        for key, value in structs.asdict(recipe).items()
+        if key not in _FREE_TO_CHANGE and dumps(was[key]) != dumps(value)
+    ]
+    if earlier_data != data:
+        changes.append(f"the rows in {recipe.data} are not those that it was trained on")
+    if changes:
+        raise CiprError(f"cannot resume {place}: {'; '.join(changes)}")
+
+
 def checked(recipe: Recipe) -> Recipe:
-    """Constructing a `Recipe` checks nothing."""
-    return _read(Setting(structs.asdict(recipe), "the recipe"))
+    """Constructing a `Recipe` checks nothing. The weight in force is written out, for `cipr.json`."""
+    recipe = _read(Setting(structs.asdict(recipe), "the recipe"))
+    return structs.replace(recipe, rescoring_weight=recipe.rescoring)
 
 
 def _read(setting: Setting) -> Recipe:
     values = {key: str(value) if isinstance(value, Path) else value for key, value in setting.value.items()}
-    if isinstance(values.get("perturbation"), str):
-        values["perturbation"] = [values["perturbation"]]
+    for key in ("perturbation", "lora_target", "report_to"):
+        if isinstance(values.get(key), str):
+            values[key] = [values[key]]
     if isinstance(values.get("thinking"), bool):
         values["thinking"] = "on" if values["thinking"] else "off"
     return setting.holding(values).read(Recipe)
@@ -85,9 +161,9 @@ def _read(setting: Setting) -> Recipe:
 def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:
     """A recipe's paths start from its own folder."""
     paths = {}
-    for key in ("data", "out", "model", "divergence"):
-        if value := written.get(key):
+    for key in ("data", "out", "model", "divergence", "reward", "sampler"):
+        if (value := written.get(key)) and not value.startswith("hf://"):
             path = folder / expand_home(value)
-            if key in ("data", "out") or path.is_dir() or ".py:" in value:
+            if key in ("data", "out") or (key == "model" and path.is_dir()) or ".py:" in value:
                 paths[key] = os.path.normpath(path)
     return paths

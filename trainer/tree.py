@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable
 
-import torch
-from torch import Tensor
-
 ROOT = -1
 
 
 class TokenTree:
-    """Nodes are numbered as they are added, so a parent always comes before its children."""
+    """One tree or several. Nodes are numbered as they are added, so a parent comes before its children."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.depths: list[int] = []
         self._children: dict[int, dict[int, int]] = {ROOT: {}}
+        self._earlier_roots: list[int] = []
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -34,8 +32,16 @@ class TokenTree:
             nodes.append(node)
         return nodes
 
+    def start_another(self) -> None:
+        """What is added from now on shares nothing with what is there."""
+        self._earlier_roots, self._children[ROOT] = self.children(ROOT), {}
+
     def children(self, node: int) -> list[int]:
-        return list(self._children[node].values())
+        own = list(self._children[node].values())
+        return self._earlier_roots + own if node == ROOT else own
+
+    def has_forks(self) -> bool:
+        return any(len(below) > 1 for node, below in self._children.items() if node != ROOT)
 
     def chain(self, start: int) -> list[int]:
         """From `start` down to the first node that forks or ends."""
@@ -63,13 +69,10 @@ class TokenTree:
                 sizes[self.parents[node]] += sizes[node]
         return sizes
 
-    def ancestry(self, device: torch.device) -> Tensor:
-        """(nodes, nodes): whether the column's node is the row's node or one of its ancestors."""
-        # In depth-first order a subtree is one range.
-        sizes, starts, next_free = self.sizes(), [], {ROOT: 0}
-        for node, parent in enumerate(self.parents):
-            starts.append(next_free[parent])
-            next_free[parent] += sizes[node]
-            next_free[node] = starts[node] + 1
-        start, size = torch.tensor([starts, sizes], device=device)
-        return torch.logical_and(start <= start[:, None], start[:, None] < start + size)
+    def heights(self) -> list[int]:
+        """The number of nodes on the longest way down from each node."""
+        heights = [1] * len(self)
+        for node in reversed(range(len(self))):
+            if (parent := self.parents[node]) != ROOT:
+                heights[parent] = max(heights[parent], heights[node] + 1)
+        return heights

@@ -1,24 +1,26 @@
 """Measuring a policy on held-out pairs, in the same way whatever it was trained with."""
 
-import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
+from ..core.pairs import Pair
 from ..core.records import Message
 from ..support.console import progress
 from .actions import ActionDistribution
-from .data import Pairs
 from .losses import kl
-from .objectives import Metrics, compare
 from .policy import Policy
+from .processes import Processes
+from .supervised import compare
+from .work import Metrics
 
 
-@torch.no_grad()
-def validate(policy: Policy, pairs: Pairs) -> Metrics:
+def validate(policy: Policy, pairs: Iterable[Pair], processes: Processes) -> Metrics:
     values: dict[str, list[float]] = defaultdict(list)
-    with progress("Validating", len(pairs)) as advance:
-        for pair in pairs:
+    own = processes.share(list(pairs))
+    with processes.inference(policy.model), progress("Validating", len(own)) as advance:
+        for pair in own:
             readings = {}
             for name, side in (("canonical", pair.canonical), ("perturbed", pair.perturbed)):
                 turns = policy.encoder.encode(side, decisions=True)
@@ -35,7 +37,8 @@ def validate(policy: Policy, pairs: Pairs) -> Metrics:
             values["rescoring_kl"] += divergences
             values["twin_mass"] += twin_masses
             advance()
-    return {name: statistics.fmean(found) for name, found in values.items()}
+    sums, counts = (processes.total({name: f(found) for name, found in values.items()}) for f in (sum, len))
+    return {name: sums[name] / counts[name] for name in sums}
 
 
 def chooses_right(actions: ActionDistribution, reference: Message) -> bool:

@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import hub_stub
 from cipr.core import CiprError
 from cipr.pipeline import build, fetch
-from helpers import all_rows, read_jsonl, record, user, write_jsonl
+from helpers import ROOT, all_rows, read_jsonl, record, user, write_jsonl
 
 HOTEL = {
     "name": "hotel.book",
@@ -223,3 +224,23 @@ def test_fetch_checks_the_hash_and_downloads_once(tmp_path, monkeypatch):
     (folder / "BFCL_v4_simple_java.json").unlink()
     with pytest.raises(CiprError, match="pip could not download"):
         fetch.fetch("bfcl")
+
+
+def test_toolrl_is_fetched_from_its_commit_and_checked(tmp_path, monkeypatch):
+    def table(rows):
+        pq.write_table(pa.Table.from_pylist([TOOLRL] * rows), tmp_path / "table")
+        return (tmp_path / "table").read_bytes()
+
+    monkeypatch.setenv("CIPR_CACHE", str(tmp_path / "cache"))
+    assert "/qiancheng0/ToolRL/8cee13ec0ca72f0461da372a93a6fd8140dbb840/" in fetch.DATA["toolrl"].url
+    with hub_stub.serving({"train.parquet": table(3920)}) as server:
+        for served, message in ((None, "404"), (b"<html>", "cannot get"), (table(7), "has 7 rows, not 80")):
+            server.files |= {"test.parquet": served} if served else {}
+            with pytest.raises(CiprError, match=message):
+                fetch.fetch("toolrl", server.url)
+        assert not list(tmp_path.rglob("*.parquet"))
+        server.files["test.parquet"] = table(80)
+        folder = fetch.fetch("toolrl", server.url)
+        assert fetch.fetch("toolrl", f"{server.url}/unused") == folder
+    dataset = build(ROOT / "manifests/paper/toolrl.yaml", tmp_path / "out", limit=2)
+    assert dataset.config("twins").rows == {"train": 30}

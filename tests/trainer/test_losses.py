@@ -6,10 +6,11 @@ import torch
 
 import tiny
 from cipr.core import CiprError
-from cipr.trainer import Policy, action_distribution, consistency_kl
+from cipr.trainer import Policy, Recipe, action_distribution, consistency_kl
 from cipr.trainer.actions import fold
 from cipr.trainer.losses import js, kl, load_divergence
-from cipr.trainer.objectives import Supervised
+from cipr.trainer.processes import Processes
+from cipr.trainer.supervised import Supervised
 from cipr.transforms import AddTwins
 from helpers import assistant, pair_of, sample, user
 
@@ -97,7 +98,9 @@ def test_it_is_zero_for_identical_interfaces(policy):
 @pytest.mark.parametrize("method", ["standard", "multi", "cipr"])
 def test_the_objective_equals_the_plain_formula(policy, method):
     batch = [pair_of(sample()), pair_of(sample(messages=[user("Hi."), assistant(content="Hello there.")]))]
-    parts = list(Supervised(method, 0.5, kl).losses(policy, batch))
+    recipe = Recipe(data="", model="", method=method, rescoring_weight=0.5)
+    (update,) = Supervised(recipe, kl, policy.encoder, Processes()).updates(batch, 1)
+    parts = [work.score(own) for work, own in zip(update.works, policy.read_all(update.works), strict=True)]
 
     total, tokens = 0, 0
     for side in [p.canonical for p in batch] + [p.perturbed for p in batch if method != "standard"]:

@@ -2,14 +2,16 @@
 
 import functools
 import json
+import random
 
 import pytest
 import torch
 
 import tiny
 from cipr.core import NOTATIONS, Pair
-from cipr.trainer import Policy, action_distribution
-from cipr.trainer.passes import agrees_with_rows, cached_pass, masked_pass, rows_pass
+from cipr.trainer import Policy, action_distribution, packing
+from cipr.trainer.passes import agrees_with_rows, cached_pass, packed_pass, rows_pass
+from cipr.trainer.tree import TokenTree
 from cipr.transforms import Canonicalize, ShuffleTools
 from helpers import TIMER, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
@@ -46,7 +48,7 @@ def plain_probability(model, tokenizer, prompt, lead, body, closing):
 @pytest.mark.parametrize("digits", ["split", "whole"])
 @pytest.mark.parametrize(
     ("architecture", "expected_pass"),
-    [("llama", masked_pass), ("qwen2", masked_pass), ("qwen3.5", cached_pass), ("sliding", cached_pass)],
+    [("llama", packed_pass), ("qwen2", packed_pass), ("qwen3.5", cached_pass), ("sliding", cached_pass)],
 )
 def test_values_and_gradients_equal_a_plain_pass_for_each_candidate(architecture, expected_pass, digits):
     model, tokenizer = tiny.model(architecture), tiny.tokenizer(digits)
@@ -83,7 +85,7 @@ def test_values_and_gradients_equal_a_plain_pass_for_each_candidate(architecture
 @pytest.mark.parametrize(
     ("architecture", "run"),
     [
-        ("llama", masked_pass),
+        ("llama", packed_pass),
         ("llama", rows_pass),
         ("llama", functools.partial(cached_pass, short=2)),
         ("qwen3.5", cached_pass),
@@ -114,15 +116,29 @@ def test_turns_read_together_score_as_they_do_alone(architecture, run):
     assert silent.log_probs.tolist() == silent.actions.gate[1:].tolist()
 
 
-def test_the_probe_catches_a_mask_that_is_silently_ignored():
-    assert not agrees_with_rows(tiny.model("qwen3.5"), masked_pass)
-    assert agrees_with_rows(tiny.model("qwen2", attn_implementation="eager"), masked_pass)
+def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch):
+    monkeypatch.setattr(packing, "_BLOCK_TOKENS", 5)
+    rng, tree, model = random.Random(0), TokenTree(), tiny.model()
+    for _ in range(3):
+        tree.start_another()
+        for _ in range(12):
+            tree.add(rng.choices([10, 11, 12], k=rng.randint(1, 9)))
+    wanted = sorted(rng.sample(range(len(tree)), 60))
+    packed, plain = (run(model, tree, wanted) for run in (packed_pass, rows_pass))
+    torch.testing.assert_close(packed, plain, rtol=0, atol=1e-4)
+    torch.testing.assert_close(*(tiny.gradient(model, each.square().mean()) for each in (packed, plain)))
+
+
+def test_the_probe_catches_a_packing_that_is_silently_ignored():
+    assert not agrees_with_rows(tiny.model("qwen3.5"), packed_pass)
+    assert agrees_with_rows(tiny.model("qwen2"), packed_pass)
 
 
 def test_a_model_that_fails_both_probes_runs_as_rows():
     model = tiny.model()
     model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None, "cache": None}), with_kwargs=True
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None, "packing": None, "cache": None}),
+        with_kwargs=True,
     )
     policy, honest = Policy(model, tiny.tokenizer()), Policy(tiny.model(), tiny.tokenizer())
     assert str(policy.choose_pass) == "a row for each branch"
@@ -210,7 +226,7 @@ def test_a_request_with_no_reference_is_read_at_the_next_turn():
 def test_a_real_model_reads_its_calls_in_one_pass():
     policy = Policy.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert (policy.prompter.syntax.name, policy.prompter.native) == ("hermes", False)
-    assert str(policy.choose_pass).startswith("one pass")
+    assert str(policy.choose_pass).startswith("one packed pass")
     side = pair_of(sample()).perturbed
     with torch.no_grad():
         together = action_distribution(policy, side)

@@ -14,6 +14,7 @@ from cipr.core import Call, CiprError, Message, Pair
 from cipr.pipeline import Dataset, build
 from cipr.trainer import Policy, Recipe, action_distribution, cli, train
 from cipr.trainer.data import Pairs
+from cipr.trainer.processes import Processes
 from cipr.trainer.recipe import load_recipe
 from cipr.trainer.validation import validate
 from helpers import (
@@ -128,7 +129,7 @@ def test_validation_counts_right_and_wrong_choices(tmp_path):
     )
     policy = tiny.fit(Policy(tiny.model(), tiny.tokenizer()), [pair.canonical, misled], until=0.9)
 
-    measured = validate(policy, pairs)
+    measured = validate(policy, pairs, Processes())
 
     assert [measured[f"{name}_accuracy"] for name in ("canonical", "perturbed", "gate")] == [1, 0, 1]
     assert measured["twin_mass"] > 0.9 and measured["rescoring_kl"] > 2

@@ -1,0 +1,11 @@
+# Weights, gradients and the optimizer's state are sharded over the processes, layer by layer.
+#   accelerate launch --config_file manifests/accelerate/fsdp.yaml -m cipr.trainer RECIPE.yaml
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+fsdp_config:
+  fsdp_version: 2
+  fsdp_reshard_after_forward: true
+  fsdp_cpu_ram_efficient_loading: false
+num_machines: 1
+num_processes: 8
+mixed_precision: "no"  # the recipe's `precision` decides

@@ -1,0 +1,5 @@
+# ToolRL, on the original names.
+extends: cipr.yaml
+method: standard
+perturbation: real-names
+out: ../../../out/qwen3.5-4b/toolrl

@@ -1,0 +1,327 @@
+"""Several processes, kills, LoRA, trackers and the Hub."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import torch
+import yaml
+from click.testing import CliRunner
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hub_stub
+import tiny
+from cipr.core import CiprError
+from cipr.pipeline import build
+from cipr.trainer import Policy, Recipe, cli, train
+from cipr.trainer.data import Pairs
+from cipr.trainer.learner import Learner
+from cipr.trainer.recipe import load_recipe
+from contenders import LargestTensor
+from helpers import DEMO, ROOT, build_records, contents, read_jsonl, record
+
+needs_two_gpus = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
+
+
+@pytest.fixture(scope="module")
+def sft(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sft")
+    data = build(ROOT / "manifests/demo.yaml", folder / "data").folder
+    return {
+        "data": str(data),
+        "model": tiny.save(folder / "model"),
+        "batch_size": 3,
+        "max_steps": 2,
+        "validation_size": 3,
+    }
+
+
+def written(folder, settings):
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    return str(folder / "recipe.yaml")
+
+
+def launch(folder, settings, config, on_gpus=False):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    options = [f"--config_file={ROOT}/manifests/accelerate/{config}.yaml", "--num_processes=2"]
+    options += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    command = [Path(sys.executable).with_name("accelerate"), "launch", *options, "-m", "cipr.trainer"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | (
+        {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    return subprocess.run(
+        [*command, written(folder, settings)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+def weights(folder):
+    return torch.cat(
+        [tensor.flatten() for _, tensor in sorted(load_file(Path(folder) / "model.safetensors").items())]
+    )
+
+
+def assert_same_run(one, other, start):
+    for log in ("metrics.jsonl", "validation.jsonl"):
+        for ours, theirs in zip(
+            *(read_jsonl(f / log) if (f / log).exists() else [] for f in (one, other)), strict=True
+        ):
+            assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=2e-3, abs=1e-5)
+    moved = weights(one) - weights(start)
+    assert (weights(other) - weights(one)).norm() < 0.01 * moved.norm()
+
+
+@pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=needs_two_gpus)])
+@pytest.mark.parametrize(
+    ("config", "algorithm"), [("ddp", "sft"), ("ddp", "grpo"), ("fsdp", "sft"), ("fsdp", "grpo")]
+)
+def test_two_processes_give_the_update_of_one(sft, toy, tmp_path, config, algorithm, on_gpus):
+    """Shares are uneven. In GRPO's last minibatch one is empty, and only one rollout is rescored."""
+    extra = {"minibatch_size": 3, "rescoring_sample": 1, "reference_weight": 0.1, "lora_rank": 2}
+    settings = (sft if algorithm == "sft" else toy | extra) | {"learning_rate": 1e-3, "precision": "fp32"}
+    train(Recipe(**settings, out=str(tmp_path / "one")))
+    done = launch(
+        tmp_path,
+        settings | {"out": "two", "micro_batch_tokens": 1, "gradient_checkpointing": True},
+        config,
+        on_gpus,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("Trained 2 steps"), "with FSDP" in done.stderr) == (1, config == "fsdp")
+    assert_same_run(tmp_path / "one", tmp_path / "two", settings["model"])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_accumulation_and_checkpointing_leave_the_update_alone(sft, tmp_path, architecture):
+    settings = sft | {
+        "model": tiny.save(tmp_path / "model", architecture),
+        "learning_rate": 1e-3,
+        "precision": "fp32",
+    }
+    train(Recipe(**settings, out=str(tmp_path / "whole"), micro_batch_tokens=10**6))
+    train(Recipe(**settings, out=str(tmp_path / "parts"), micro_batch_tokens=1, gradient_checkpointing=True))
+    assert_same_run(tmp_path / "whole", tmp_path / "parts", settings["model"])
+
+
+def test_checkpointing_recomputes_each_layer(sft, tmp_path, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    calls, forward, counts = [], LlamaMLP.forward, []
+    monkeypatch.setattr(LlamaMLP, "forward", lambda *given: calls.append(1) or forward(*given))
+    for flag in (False, True):
+        train(
+            Recipe(
+                **sft, out=str(tmp_path / str(flag)), gradient_checkpointing=flag, micro_batch_tokens=10**6
+            )
+        )
+        counts.append(len(calls) - sum(counts))
+    assert counts[1] - counts[0] == 2 * 2  # layers, and steps
+
+
+SIGNALLING = """
+import os, pathlib
+from cipr.trainer.losses import kl
+
+def divergence(*sides):
+    log, armed = (pathlib.Path(__file__).parent / name for name in ("run/metrics.jsonl", "armed"))
+    if armed.exists() and log.exists() and log.read_text().count("\\n") == 3:
+        os.kill(os.getpid(), int(armed.read_text()))
+    return kl(*sides)
+"""
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kill", "config"),
+    [
+        ("sft", signal.SIGKILL, None),
+        ("grpo", signal.SIGKILL, None),
+        ("sft", signal.SIGTERM, None),
+        ("sft", signal.SIGKILL, "fsdp"),
+    ],
+)
+def test_a_killed_run_resumes_to_the_same_weights(sft, toy, tmp_path, algorithm, kill, config):
+    """It is signalled in step 4."""
+    (tmp_path / "killer.py").write_text(SIGNALLING)
+    settings = (sft if algorithm == "sft" else toy | {"lora_rank": 2, "batch_size": 3}) | {
+        "max_steps": 5,
+        "learning_rate": 1e-3,
+    }
+    settings |= {
+        "warmup_steps": 1,
+        "schedule": "cosine",
+        "divergence": f"{tmp_path}/killer.py:divergence",
+        "precision": "fp32",
+    }
+    train(Recipe(**settings, out=str(tmp_path / "unbroken")))
+    settings |= {"out": str(tmp_path / "run"), "checkpoint_every": 2 if kill == signal.SIGKILL else None}
+
+    (tmp_path / "armed").write_text(str(int(kill)))
+    command = [sys.executable, "-m", "cipr.trainer", written(tmp_path, settings)]
+    done = (
+        launch(tmp_path, settings, config)
+        if config
+        else subprocess.run(command, capture_output=True, text=True)
+    )
+    (tmp_path / "armed").unlink()
+    assert done.returncode != 0
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [
+        "step-2" if kill == signal.SIGKILL else "step-4"
+    ], done.stderr
+    (tmp_path / "run/checkpoints/.step-5").mkdir()  # as a kill while saving would leave
+
+    other = str(build_records(tmp_path, [record()]).folder)
+    for changes, message in (
+        ({}, "pass --resume"),
+        ({"resume": True, "seed": 1}, "seed was 0, and is now 1"),
+        ({"resume": True, "data": other}, "not those that it was trained on"),
+    ):
+        with pytest.raises(CiprError, match=message):
+            train(Recipe(**settings | changes))
+    if config:
+        with pytest.raises(CiprError, match="saved in 2 shards"):
+            train(Recipe(**settings, resume=True))
+        assert "Resuming after step 2" in launch(tmp_path, settings | {"resume": True}, config).stderr
+    else:
+        train(Recipe(**settings, resume=True))
+        assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "unbroken"))
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run", settings["model"])
+    assert contents(tmp_path / "run").keys() == contents(tmp_path / "unbroken").keys()
+
+    finished = contents(tmp_path / "run")
+    assert (train(Recipe(**settings, resume=True)).steps, contents(tmp_path / "run")) == (5, finished)
+
+
+def test_lora_is_merged_into_a_plain_model(sft, tmp_path):
+    result = train(Recipe(**sft, out=str(tmp_path), lora_rank=2, lora_target=("q_proj",), learning_rate=0.02))
+    before, after = (load_file(Path(folder) / "model.safetensors") for folder in (sft["model"], tmp_path))
+    changes = {
+        name: after[name] - before[name] for name in after if not torch.equal(after[name], before[name])
+    }
+    assert (before.keys(), sorted(changes)) == (
+        after.keys(),
+        [f"model.layers.{n}.self_attn.q_proj.weight" for n in (0, 1)],
+    )
+    assert [torch.linalg.matrix_rank(change, atol=1e-5) for change in changes.values()] == [2, 2]
+    again = train(Recipe(**sft | {"model": str(tmp_path)}, out=str(tmp_path / "again"), learning_rate=0))
+    assert again.validation[0]["loss"] == pytest.approx(result.validation[-1]["loss"], abs=1e-4)
+    assert "attn_implementation" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [2, 4, 4, 4, 4]), ("linear", [2, 4, 4, 8 / 3, 4 / 3]), ("cosine", [2, 4, 4, 3, 1])],
+)
+def test_the_schedule_reaches_the_log_and_tensorboard(sft, tmp_path, schedule, rates):
+    settings = {
+        "max_steps": 5,
+        "batch_size": 1,
+        "learning_rate": 4e-3,
+        "warmup_steps": 2,
+        "schedule": schedule,
+    }
+    train(Recipe(**sft | settings, out=str(tmp_path), report_to=("tensorboard",)))
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [1000 * line["learning_rate"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == pytest.approx(
+        rates
+    )
+    assert [1000 * event.value for event in events.Scalars("learning_rate")] == pytest.approx(rates)
+    assert [event.step for event in events.Scalars("validation/loss")] == [0, 5]
+
+
+def test_data_comes_from_the_hub_and_the_model_goes_to_it(sft, tmp_path):
+    settings = sft | {
+        "data": "hf://datasets/owner/data",
+        "out": "run",
+        "push_to_hub": "model",
+        "validation_size": 0,
+    }
+    with hub_stub.serving(contents(Path(sft["data"]))) as hub:
+        environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"}
+        environment |= {
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_CACHE": str(tmp_path / "hf"),
+            "CIPR_CACHE": str(tmp_path / "cache"),
+        }
+        command = [sys.executable, "-m", "cipr.trainer", written(tmp_path, settings)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {path.split("/")[5] for path in hub.paths if "parquet" in path} == {hub_stub.COMMIT}
+    assert not [path for path in hub.paths if "validation" in path]
+    assert hub.created.get("private") or hub.created["visibility"] == "private"
+    assert hub.pushed == {name: data for name, data in contents(tmp_path / "run").items() if name[0] != "."}
+    card = ModelCard.load(tmp_path / "run/README.md")
+    assert ("cipr" in card.data.tags, "Adapter" in card.text, str(tmp_path.parent) in card.content) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_pairs_are_memory_mapped(tmp_path):
+    dataset = build({"sources": [str(DEMO)], "variants": 20}, tmp_path)
+    before = pa.total_allocated_bytes()
+    pairs = Pairs(dataset, ["twins"], "train")
+    assert len(pairs) == 920
+    assert pa.total_allocated_bytes() - before < 10_000 < 1_000_000 < dataset.table("twins", "train").nbytes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_a_long_pair_builds_nothing_quadratic_and_no_logits_for_its_prompt(tmp_path, architecture):
+    tiny.model(architecture, max_position_embeddings=9999).save_pretrained(tiny.save(tmp_path / "model"))
+    data = build_records(tmp_path, [record("§" * 2000)]).folder
+    with LargestTensor() as largest:
+        train(Recipe(data=str(data), model=str(tmp_path / "model"), out=str(tmp_path / "run")))
+    length = read_jsonl(tmp_path / "run/metrics.jsonl")[0]["tokens"] / 2
+    assert length > 4000
+    assert length * 32 < largest.elements < length * 300  # the vocabulary has 900 tokens
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), MemoryError(), None])
+def test_running_out_of_memory_names_the_settings(toy, tmp_path, monkeypatch, error):
+    def exhaust(*_):
+        raise error or torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(Learner, "accumulate", exhaust)
+    done = CliRunner().invoke(cli.main, [written(tmp_path, toy | {"out": "run"})])
+    assert done.exit_code == 1
+    assert "ran out of memory. Lower --micro-batch-tokens, --max-length, --sampling-tokens" in done.stderr
+
+
+def test_a_recipe_extends_another_with_its_own_paths(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "base.yaml").write_text("data: pairs\nmodel: m\nseed: 1\nepochs: 2")
+    (tmp_path / "in/own.yaml").write_text("extends: ../base.yaml\nseed: 3\nout: run")
+    recipe = load_recipe(tmp_path / "in/own.yaml", {"epochs": 4})
+    assert (recipe.data, recipe.out, recipe.seed, recipe.epochs) == (
+        str(tmp_path / "pairs"),
+        str(tmp_path / "in/run"),
+        3,
+        4,
+    )
+    (tmp_path / "base.yaml").write_text("extends: in/own.yaml")
+    with pytest.raises(CiprError, match="extend each other"):
+        load_recipe(tmp_path / "in/own.yaml", {})
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("sampler", ["batched", "continuous"])
+def test_grpo_on_cuda(toy, tmp_path, sampler):
+    train(Recipe(**toy, out=str(tmp_path), sampler=sampler, reference_weight=0.1))
+    line = read_jsonl(tmp_path / "metrics.jsonl")[0]
+    assert min(line["rescoring_kl"], line["rollout_kl"]) > 0
+    assert Policy.load(tmp_path).model.dtype == torch.float32
+    assert json.loads((tmp_path / "cipr.json").read_text())["steps"] == 2

@@ -1,0 +1,59 @@
+"""Datasets from the Hugging Face Hub, and models to it."""
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from ..core.errors import CiprError
+from ..pipeline.store import INDEX, Dataset
+from .output import CHECKPOINTS, ROLLOUTS
+
+_REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
+
+
+def open_dataset(data: str) -> Dataset:
+    """A folder, or else `owner/name`, which may begin with `hf://datasets/` and end in `@revision`.
+
+    A shard is downloaded when it is first read.
+    """
+    named = _REPO.fullmatch(data)
+    if not named or Path(data.partition("/")[0]).is_dir():
+        return Dataset(data)
+
+    def download(file: str, revision: str | None) -> Path:
+        with _explained(f"{data} is not a folder, and {file} cannot be had from that dataset on the Hub"):
+            return Path(hf_hub_download(named[1], file, repo_type="dataset", revision=revision))
+
+    snapshot = download(INDEX, named[2]).parent  # named after its commit
+    return Dataset(snapshot, fetch=lambda shard: download(shard, snapshot.name))
+
+
+def create_repository(repository: str) -> str:
+    """Before training, so that a missing token shows at once. A new repository is private."""
+    with _explained(f"cannot push to {repository}"):
+        return HfApi().create_repo(repository, private=True, exist_ok=True).repo_id
+
+
+def push(folder: Path, repository: str) -> None:
+    """Rollouts quote the training data, and so stay here."""
+    left_out = [
+        ".*",
+        ROLLOUTS,
+        *(f"{name}/*" for name in (CHECKPOINTS, "unfinished", "tensorboard", "wandb")),
+    ]
+    with _explained(f"the model is saved in {folder}, and --resume will push it again. This push failed"):
+        HfApi().upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EntryNotFoundError, httpx2.HTTPError) as error:
+        raise CiprError(f"{what}: {textwrap.shorten(str(error), 300)}") from None

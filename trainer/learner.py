@@ -1,0 +1,181 @@
+"""The model in training, with its optimizer."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..core.errors import CiprError
+from ..support.console import inform
+from .policy import Policy
+from .preparation import Preparation
+from .pretrained import load
+from .processes import Processes, idle_pass, local, whole
+from .recipe import Recipe
+from .work import Metrics, Update, micro_batches
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Learner:
+    """Weights are float32, since small updates would round away in bf16.
+
+    The model stays in evaluation mode, since dropout would count as disagreement between the sides.
+    """
+
+    def __init__(self, recipe: Recipe, prepared: Preparation, processes: Processes) -> None:
+        self.recipe, self.processes, self._prepared = recipe, processes, prepared
+        device = processes.device
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
+        self.micro_batch_tokens = recipe.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
+
+        # A model that is to be sharded may not fit on one device.
+        self.policy = self._load_policy(
+            torch.float32, torch.device("cpu") if processes.are_sharded else device
+        )
+        self._lora = _add_lora(self.policy.model, recipe)
+        if recipe.gradient_checkpointing:
+            _checkpoint_layers(self.policy.model)
+        processes.distribute(self.policy.model, self._bf16)
+        self.policy.choose_pass.in_one_call = processes.are_sharded
+        self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self.parameters.values(), weight_decay=recipe.weight_decay, fused=device.type in ("cuda", "cpu")
+        )
+        how = f", in {processes.count} processes{' with FSDP' * processes.are_sharded}" * (
+            processes.count > 1
+        )
+        trained = sum(parameter.numel() for parameter in self.parameters.values())
+        inform(f"Training {trained:,} parameters on {device} in {'bf16' if self._bf16 else 'fp32'}{how}.")
+        inform(f"Readout: {self.policy.choose_pass}.")
+
+    def accumulate(self, update: Update) -> Metrics:
+        """Compute the update's gradient, clipped. The metrics are those of all processes."""
+        totals, tokens = Counter({"loss": 0.0} | update.metrics), self.policy.tokens_read
+        for works in self.processes.in_step(micro_batches(update.works, self.micro_batch_tokens)):
+            if works is None:
+                with self.policy.precision():
+                    loss = idle_pass(self.policy.model)
+            else:
+                readings = self.policy.read_all(works, update.temperature, update.entropy)
+                losses, metrics = zip(
+                    *(w.score(own) for w, own in zip(works, readings, strict=True)), strict=True
+                )
+                loss = torch.stack(losses).sum()
+                for each in (*metrics, {"loss": loss.item()}):
+                    totals.update(each)
+            self.processes.backward(loss)
+        parameters = list(self.parameters.values())
+        self.processes.sum_gradients(parameters)
+        norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm)).item()
+        return self.processes.total({**totals, "tokens": self.policy.tokens_read - tokens}) | {
+            "grad_norm": norm
+        }
+
+    def apply(self, learning_rate: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    @contextlib.contextmanager
+    def reference(self) -> Iterator[Policy]:
+        """The model as it was before training. With LoRA, that is this one without its adapters."""
+        with self._lora.disable_adapter() if self._lora else contextlib.nullcontext():
+            yield self.policy if self._lora else self._frozen_copy
+
+    def state(self) -> dict[str, Tensor]:
+        """This process's part of the trained weights and of the optimizer's state."""
+        tensors = {name: local(parameter) for name, parameter in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            tensors |= {
+                f"{name}/{key}": local(v) for key, v in self._optimizer.state.get(parameter, {}).items()
+            }
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            if f"{name}/step" in tensors:
+                moments = {key: torch.zeros_like(parameter) for key in _MOMENTS}
+                self._optimizer.state[parameter] = moments | {
+                    "step": torch.zeros((), device=self.processes.device)
+                }
+        state = self.state()
+        if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in tensors.items()}:
+            raise CiprError(f"the checkpoint does not fit the model {self.recipe.model}")
+        for name, tensor in state.items():
+            tensor.copy_(tensors[name])
+
+    def finished_model(self) -> PreTrainedModel | None:
+        """Whole, and with LoRA merged in, for the main process. Training cannot go on afterwards."""
+        model, lora = self.policy.model, self._lora
+        if self.processes.are_sharded:
+            gathered = ((name, whole(parameter)) for name, parameter in self.parameters.items())
+            weights = {name: tensor.cpu() for name, tensor in gathered if self.processes.is_main}
+            if self.processes.is_main:
+                model = load(AutoModelForCausalLM, self.recipe.model, dtype=torch.float32)
+                lora = _add_lora(model, self.recipe)
+                model.load_state_dict(weights, strict=False)
+        if not self.processes.is_main:
+            return None
+        return lora.merge_and_unload() if lora else model
+
+    @functools.cached_property
+    def _frozen_copy(self) -> Policy:
+        policy = self._load_policy(torch.bfloat16 if self._bf16 else torch.float32, self.processes.device)
+        policy.model.requires_grad_(False)
+        return policy
+
+    def _load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
+        model, prompter = (
+            load(AutoModelForCausalLM, self.recipe.model, dtype=dtype),
+            self._prepared.encoder.prompter,
+        )
+        return Policy(
+            model.to(device).eval(),
+            prompter.tokenizer,
+            self._prepared.notation,
+            prompter.thinking,
+            bf16=self._bf16,
+        )
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """At a step counted from 1. A decay would reach zero one step after the last."""
+    if step <= recipe.warmup_steps:
+        return recipe.learning_rate * step / recipe.warmup_steps
+    done = (step - recipe.warmup_steps - 1) / (steps - recipe.warmup_steps)
+    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return recipe.learning_rate * factors[recipe.schedule]
+
+
+def _add_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
+    """In place. What is returned can switch the adapters off, and merge them."""
+    if not recipe.lora_rank:
+        return None
+    import peft
+
+    torch.manual_seed(recipe.seed)  # the same in every process
+    alpha, targets = recipe.lora_alpha or 2 * recipe.lora_rank, list(recipe.lora_target) or "all-linear"
+    try:
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets)
+        ).eval()
+    except ValueError as error:
+        raise CiprError(f"cannot add LoRA: {error}") from None
+
+
+def _checkpoint_layers(model: PreTrainedModel) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise CiprError(f"{type(model).__name__} does not support gradient checkpointing")
+    model.activation_checkpointing_enable()
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # which it goes by. Its dropout modules stay off
