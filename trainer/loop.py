@@ -161,9 +161,8 @@ class _Run:
 
     def _step(self, step: int, batch: Sequence[Pair]) -> Metrics:
         started, totals, updates = time.perf_counter(), Counter[str](), 0
-        set_seed(
-            seeded(self.learner.recipe.seed, step, self.learner.processes.rank) % 2**32
-        )  # for users' code
+        seed = seeded(self.learner.recipe.seed, step, self.learner.processes.rank)
+        set_seed(seed % 2**32)  # for a user's own functions
         rate = learning_rate(self.learner.recipe, step, self.steps)
         for updates, update in enumerate(self.objective.updates(batch, step), 1):
             metrics = self.learner.accumulate(update)

@@ -1,0 +1,26 @@
+"""The benchmark must keep running. Its times are not checked."""
+
+import os
+import subprocess
+import sys
+
+import official
+from helpers import ROOT
+
+
+def test_the_training_benchmark_runs_on_a_tiny_model(tmp_path):
+    (tmp_path / "bfcl").symlink_to(official.DATA)
+    sizes = ["--random-model", "64", "1", "--batch-size=1", "--steps=1"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/training.py",
+        *sizes,
+        "--work=sft",
+        "--work=readout",
+        "--work=grpo",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"CIPR_CACHE": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == 3 + 9
