@@ -115,7 +115,7 @@ def trl_sft(recipe: Recipe, one_by_one: bool = False) -> Figures:
     return {"seconds": clock.seconds}
 
 
-def trl_grpo(recipe: Recipe) -> Figures:
+def trl_grpo(recipe: Recipe, one_by_one: bool = False) -> Figures:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -125,7 +125,9 @@ def trl_grpo(recipe: Recipe) -> Figures:
     tokenizer, turns, clock = AutoTokenizer.from_pretrained(recipe.model), _turns(recipe), _Clock()
     prompts = Dataset.from_list([{"prompt": tokenizer.decode(turn.prompt)} for turn in turns])
     config = GRPOConfig(
-        per_device_train_batch_size=recipe.batch_size * recipe.group_size,
+        per_device_train_batch_size=recipe.group_size * (1 if one_by_one else recipe.batch_size),
+        gradient_accumulation_steps=recipe.batch_size if one_by_one else 1,
+        steps_per_generation=1,
         num_generations=recipe.group_size,
         max_completion_length=recipe.max_new_tokens,
         generation_kwargs={"min_new_tokens": recipe.max_new_tokens},

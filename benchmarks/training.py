@@ -70,6 +70,7 @@ def sft(recipe: Recipe, folder: Path) -> Iterator[Row]:
     multi = measure("ours", recipe)
     yield row("SFT step, multi", multi, multi)
     yield row("  cipr", measure("ours", replace(recipe, method="cipr")), multi)
+    yield row("  multi, a sequence at a time", measure("ours", replace(recipe, micro_batch_tokens=1)), multi)
     yield row("  TRL's SFTTrainer", measure("trl_sft", recipe), multi)
     yield row("  the same, a sequence at a time", measure("trl_sft", recipe, one_by_one=True), multi)
 
@@ -94,6 +95,7 @@ def grpo(recipe: Recipe, folder: Path) -> Iterator[Row]:
     yield row("  TRL's GRPOTrainer", theirs, ours) | {
         "note": f"prompts of {min(lengths)} to {max(lengths)} tokens"
     }
+    yield row("  the same, a group at a time", measure("trl_grpo", recipe, one_by_one=True), ours)
 
 
 def long(recipe: Recipe, folder: Path) -> Iterator[Row]:

@@ -2,20 +2,15 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ..core.errors import CiprError
-from ..core.jsontext import dumps
 from ..support.console import inform
-from ..support.files import sha256
 from ..trainer.policy import Policy, stop_tokens
 from ..trainer.pretrained import context_length, load
 from ..trainer.prompts import Prompter
@@ -24,16 +19,6 @@ from .outputs import Choice, Output
 from .trials import Question
 
 _BATCHES_SORTED_TOGETHER = 8
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
-
-
-def identify(model: str) -> str:
-    """A Hub model's commit, or a hash of a folder's files: a model trained anew there is another model."""
-    load(AutoConfig, model)
-    if not Path(model).is_dir():
-        return Path(str(cached_file(model, "config.json"))).parent.name
-    files = sorted(path for path in Path(model).iterdir() if path.suffix in _MODEL_FILES and path.is_file())
-    return hashlib.sha256(dumps([[path.name, sha256(path)] for path in files]).encode()).hexdigest()[:16]
 
 
 def choose_precision(setting: str) -> str:

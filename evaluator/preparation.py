@@ -68,7 +68,8 @@ def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent
         how = "the endpoint's own tools" if asking.notation == "auto" else f"{asking.notation} in the prompt"
         inform(f"Notation: {how}{'' if thinking is None else ', thinking ' + ('on' if thinking else 'off')}.")
     else:
-        from .local import LocalModel, choose_precision, identify
+        from ..trainer.pretrained import identify
+        from .local import LocalModel, choose_precision
 
         own = {"weights": identify(settings.model), "precision": choose_precision(settings.precision)}
         asking = msgspec.structs.replace(

@@ -128,7 +128,7 @@ class Dataset:
             path = cache_folder() / "arrow" / f"{shard.sha256}.arrow"
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not path.is_file():
+                if not _is_whole_arrow(path):
                     with pa.ipc.new_file(str(partial := path.with_suffix(".partial")), SCHEMA) as writer:
                         for batch in self._read(shard):
                             writer.write_batch(batch)
@@ -154,6 +154,13 @@ class Dataset:
             raise CiprError(f"{path} is missing or has changed: build the dataset again")
         with pq.ParquetFile(path) as file:
             yield from (batch.cast(SCHEMA) for batch in file.iter_batches(256))
+
+
+def _is_whole_arrow(path: Path) -> bool:
+    try:
+        return bool(pa.ipc.open_file(pa.memory_map(str(path))).schema == SCHEMA)
+    except (OSError, pa.ArrowInvalid):
+        return False
 
 
 class ShardWriter(AbstractContextManager["ShardWriter"]):

@@ -14,6 +14,8 @@ COMMIT = "c" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
+        if "/tree/" in self.path:
+            return self.send(200, b"[]")
         name = re.sub(r"^/(datasets/owner/data/resolve/\w+/)?", "", self.path)
         if name not in self.server.files:
             return self.send(404, b"{}")

@@ -23,4 +23,4 @@ def test_the_training_benchmark_runs_on_a_tiny_model(tmp_path):
         command, env=os.environ | {"CIPR_CACHE": str(tmp_path)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) == 3 + 9
+    assert len(done.stdout.splitlines()) == 3 + 11

@@ -47,6 +47,7 @@ _CONFIGS = {
             "linear_num_value_heads": 2,
         },
     ),
+    "mamba": (transformers.MambaConfig, {"state_size": 4, "num_attention_heads": None}),
     "sliding": (transformers.MistralConfig, {"sliding_window": 40}),
 }
 

@@ -4,6 +4,7 @@ All chance is drawn from the seed and the step, so there is no random state to k
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -22,6 +23,7 @@ from ..core.jsontext import Json
 from ..support.files import read_versioned, write_json
 from .learner import Learner
 from .output import CHECKPOINTS
+from .pretrained import identify
 from .processes import Processes
 from .recipe import Recipe, check_unchanged
 
@@ -36,6 +38,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     shards: int
     dataset_hash: str
     recipe: Json
+    weights: str | None = None  # identifies the model that the run began from
 
 
 class Checkpoints:
@@ -48,6 +51,10 @@ class Checkpoints:
         self._file = f"state-{processes.rank % self._shards}.safetensors"
         self._saved_at = time.monotonic()
 
+    @functools.cached_property
+    def _weights(self) -> str:
+        return identify(self._recipe.model)
+
     def latest(self) -> int:
         """The step to go on from, or 0. Raises `CiprError` if that would be another run."""
         steps = [int(path.name[5:]) for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
@@ -59,7 +66,12 @@ class Checkpoints:
                 f"{place} is an unfinished run's: pass --resume to go on, or --overwrite to start anew"
             )
         saved = read_versioned(place / _INDEX, Checkpoint, FORMAT_VERSION)
-        check_unchanged(str(place), saved.recipe, saved.dataset_hash, self._recipe, self._dataset_hash)
+        if saved.weights not in (None, self._weights):
+            raise CiprError(
+                f"cannot resume {place}: {self._recipe.model} is not the model that it began from"
+            )
+        earlier = saved.recipe | ({"model": self._recipe.model} if saved.weights else {})  # it may have moved
+        check_unchanged(str(place), earlier, saved.dataset_hash, self._recipe, self._dataset_hash)
         if saved.shards != self._shards:
             raise CiprError(f"{place} was saved in {saved.shards} shards, and this run has {self._shards}")
         return saved.step
@@ -91,7 +103,13 @@ class Checkpoints:
         self._processes.wait()
         if is_main:
             recipe = msgspec.to_builtins(self._recipe)
-            saved = Checkpoint(step=step, shards=self._shards, dataset_hash=self._dataset_hash, recipe=recipe)
+            saved = Checkpoint(
+                step=step,
+                shards=self._shards,
+                dataset_hash=self._dataset_hash,
+                recipe=recipe,
+                weights=self._weights,
+            )
             write_json(partial / _INDEX, saved)
             _flush(partial / _INDEX)
             whole = partial.rename(self._folder / f"step-{step}")

@@ -46,10 +46,9 @@ def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -
 
 
 def _memory_advice(recipe: Recipe) -> str:
-    sizes = ["--micro-batch-tokens", "--max-length"]
-    sizes += ["--sampling-tokens", "--max-new-tokens", "--group-size"] * (recipe.algorithm == "grpo")
-    savings = ["--gradient-checkpointing"] * (not recipe.gradient_checkpointing)
-    savings += ["--lora-rank"] * (not recipe.lora_rank)
+    is_grpo = recipe.algorithm == "grpo"
     return (
-        f"Lower {', '.join(sizes)}; or use {', '.join([*savings, 'FSDP'])}. --batch-size makes no difference."
+        f"Lower --micro-batch-tokens{' or --sampling-tokens' * is_grpo}, or use --gradient-checkpointing: "
+        f"--resume allows those. Otherwise lower --max-length{' or --max-new-tokens' * is_grpo}, "
+        "or use --lora-rank or FSDP. --batch-size makes no difference."
     )

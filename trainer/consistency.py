@@ -14,8 +14,9 @@ from .actions import ActionDistribution, average
 from .encoding import Turn
 from .groups import Group, Task, decisions, seeded
 from .losses import Divergence, consistency_kl
-from .policy import Policy, Reading
+from .policy import Policy
 from .processes import Processes
+from .reading import Reading
 from .recipe import Recipe
 from .work import Metrics, Score, Work
 

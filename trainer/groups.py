@@ -12,7 +12,8 @@ from ..core.jsontext import Json, dumps
 from ..core.pairs import Pair
 from ..core.records import Sample
 from .encoding import Turn, trained_turns
-from .policy import Policy, Readable
+from .policy import Policy
+from .reading import Readable
 from .recipe import Recipe
 from .rewards import Reward
 from .rollouts import Rollout
@@ -104,7 +105,7 @@ def roll_out(
 def decisions(group: Group, policy: Policy) -> dict[int, Turn]:
     """Where each valid rollout decides what to call. One that the chat template refuses becomes malformed.
 
-    They are read on the reply as its notation writes it, which for a well-formed one is the sampled text.
+    They are read on the reply as its notation writes it, which may differ from the sampled text in spacing.
     """
     turns = {}
     for number in group.valid:

@@ -13,7 +13,8 @@ from .consistency import Consistency, Terms
 from .groups import Group, Task, roll_out, seeded, tasks_of
 from .learner import Learner
 from .losses import Divergence, clipped_surrogate, reference_kl
-from .policy import Policy, Reading
+from .policy import Policy
+from .reading import Reading
 from .rewards import Reward
 from .rollouts import FLAWS
 from .sampling import Sampler, Sampling

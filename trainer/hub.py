@@ -12,7 +12,8 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from ..core.errors import CiprError
 from ..pipeline.store import INDEX, Dataset
-from .output import CHECKPOINTS, ROLLOUTS
+from ..support.model_info import FILE
+from .output import METRICS, VALIDATION
 
 _REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
 
@@ -41,14 +42,21 @@ def create_repository(repository: str) -> str:
 
 
 def push(folder: Path, repository: str) -> None:
-    """Rollouts quote the training data, and so stay here."""
-    left_out = [
-        ".*",
-        ROLLOUTS,
-        *(f"{name}/*" for name in (CHECKPOINTS, "unfinished", "tensorboard", "wandb")),
+    """Only the model and its figures: rollouts quote the training data, and the folder may hold anything."""
+    files = [
+        "model*.safetensors*",
+        "config.json",
+        "generation_config.json",
+        FILE,
+        "README.md",
+        METRICS,
+        VALIDATION,
     ]
+    files += ["tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja"]
     with _explained(f"the model is saved in {folder}, and --resume will push it again. This push failed"):
-        HfApi().upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
+        HfApi().upload_folder(
+            repo_id=repository, folder_path=folder, allow_patterns=files, delete_patterns=files[0]
+        )
 
 
 @contextlib.contextmanager

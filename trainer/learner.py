@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,18 +14,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.errors import CiprError
 from ..support.console import inform
+from .passes import row_losses
 from .policy import Policy
 from .preparation import Preparation
 from .pretrained import load
 from .processes import Processes, idle_pass, local, whole
+from .reading import Layout
 from .recipe import Recipe
-from .work import Metrics, Update, micro_batches
+from .work import Metrics, Update, Work, micro_batches
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Learner:
-    """Weights are float32, since small updates would round away in bf16.
+    """Trained weights are float32, since small updates would round away in bf16.
 
     The model stays in evaluation mode, since dropout would count as disagreement between the sides.
     """
@@ -37,10 +39,10 @@ class Learner:
         self._bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
         self.micro_batch_tokens = recipe.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
 
-        # A model that is to be sharded may not fit on one device.
-        self.policy = self._load_policy(
-            torch.float32, torch.device("cpu") if processes.are_sharded else device
-        )
+        # Frozen float32 weights would be cast again in every pass. A sharded model may not fit on one device.
+        is_halved = self._bf16 and recipe.lora_rank and not processes.are_sharded
+        dtype = torch.bfloat16 if is_halved else torch.float32
+        self.policy = self._load_policy(dtype, torch.device("cpu") if processes.are_sharded else device)
         self._lora = _add_lora(self.policy.model, recipe)
         if recipe.gradient_checkpointing:
             _checkpoint_layers(self.policy.model)
@@ -61,24 +63,40 @@ class Learner:
         """Compute the update's gradient, clipped. The metrics are those of all processes."""
         totals, tokens = Counter({"loss": 0.0} | update.metrics), self.policy.tokens_read
         for works in self.processes.in_step(micro_batches(update.works, self.micro_batch_tokens)):
-            if works is None:
-                with self.policy.precision():
-                    loss = idle_pass(self.policy.model)
-            else:
-                readings = self.policy.read_all(works, update.temperature, update.entropy)
-                losses, metrics = zip(
-                    *(w.score(own) for w, own in zip(works, readings, strict=True)), strict=True
-                )
-                loss = torch.stack(losses).sum()
-                for each in (*metrics, {"loss": loss.item()}):
-                    totals.update(each)
-            self.processes.backward(loss)
+            totals.update(self._backward(works or [], update))
         parameters = list(self.parameters.values())
         self.processes.sum_gradients(parameters)
         norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm)).item()
         return self.processes.total({**totals, "tokens": self.policy.tokens_read - tokens}) | {
             "grad_norm": norm
         }
+
+    def _backward(self, works: list[Work], update: Update) -> Metrics:
+        """Rows past the budget take two rounds: the gradient at the logits, and then row by row."""
+        layout, policy, budget = Layout(works), self.policy, self.micro_batch_tokens
+        in_two_rounds = self.processes.any_in_step(policy.choose_pass.repeats_past(layout.tree, budget))
+        with self.processes.inference(policy.model) if in_two_rounds else contextlib.nullcontext():
+            logits = policy.logits(layout) if works else None
+        metrics = Counter[str]()
+        passes: list[Callable[[], Tensor]] = []
+        if logits is not None:
+            readings = layout.read(logits.requires_grad_(), update.temperature, update.entropy)
+            losses, own = zip(
+                *(work.score(each) for work, each in zip(works, readings, strict=True)), strict=True
+            )
+            loss = torch.stack(losses).sum()
+            for each in (*own, {"loss": loss.item()}):
+                metrics.update(each)
+            if not in_two_rounds:
+                self.processes.backward(loss)
+                return dict(metrics)
+            (gradient,) = torch.autograd.grad(loss, logits)
+            passes = row_losses(policy.model, layout.tree, layout.wanted, gradient, budget)
+        for run in self.processes.in_step(passes) if in_two_rounds else [None]:
+            with policy.precision():
+                loss = run() if run else idle_pass(policy.model)
+            self.processes.backward(loss)
+        return dict(metrics)
 
     def apply(self, learning_rate: float) -> None:
         self._optimizer.param_groups[0]["lr"] = learning_rate
@@ -116,7 +134,7 @@ class Learner:
     def finished_model(self) -> PreTrainedModel | None:
         """Whole, and with LoRA merged in, for the main process. Training cannot go on afterwards."""
         model, lora = self.policy.model, self._lora
-        if self.processes.are_sharded:
+        if self.processes.are_sharded or model.dtype != torch.float32:
             gathered = ((name, whole(parameter)) for name, parameter in self.parameters.items())
             weights = {name: tensor.cpu() for name, tensor in gathered if self.processes.is_main}
             if self.processes.is_main:
@@ -164,6 +182,12 @@ def _add_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
 
     torch.manual_seed(recipe.seed)  # the same in every process
     alpha, targets = recipe.lora_alpha or 2 * recipe.lora_rank, list(recipe.lora_target) or "all-linear"
+    for target in recipe.lora_target:
+        modules = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
+        if not modules:
+            raise CiprError(f"the model has no module {target!r} for --lora-target")
+        if any(getattr(module, "weight", None) is model.get_input_embeddings().weight for module in modules):
+            raise CiprError(f"--lora-target {target} holds the embeddings, and could not be merged exactly")
     try:
         return peft.get_peft_model(
             model, peft.LoraConfig(r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets)

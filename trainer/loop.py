@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from accelerate.utils import set_seed
 
@@ -19,7 +20,7 @@ from .groups import seeded
 from .grpo import Grpo
 from .learner import Learner, learning_rate
 from .losses import load_divergence
-from .output import CHECKPOINTS, METRICS, ROLLOUTS, VALIDATION, RunFolder, read_log
+from .output import CHECKPOINTS, METRICS, ROLLOUTS, VALIDATION, RunFolder, complete_replacing, read_log
 from .preparation import Preparation, check_enough_remains, prepare
 from .processes import Processes
 from .recipe import Recipe, check_unchanged, checked
@@ -53,6 +54,9 @@ def train(recipe: Recipe) -> Result:
     recipe, processes = checked(recipe), Processes()
     if not processes.is_main:
         silence()
+    if recipe.out and processes.is_main:
+        complete_replacing(Path(recipe.out))
+    processes.wait()
     folder = RunFolder(recipe, processes.is_main)
     objective = _objective(recipe, folder)
     tracking.check_installed(recipe)
@@ -67,6 +71,7 @@ def train(recipe: Recipe) -> Result:
 
     if _is_done(folder, recipe, prepared, steps):
         inform(f"{folder.path} holds this run already.")
+        folder.working = folder.path  # what a failed replacement left must not take its place
     else:
         checkpoints = Checkpoints(folder.working, recipe, prepared.dataset.hash, processes)
         done = checkpoints.latest()
@@ -76,9 +81,9 @@ def train(recipe: Recipe) -> Result:
             inform(f"Resuming after step {done:,}.")
         processes.wait()  # all have looked at the folder before it changes
         folder.start(done)
-        with tracking.tracked(recipe, folder.path) as track:
+        with tracking.tracked(recipe, folder.working) as track:
             _Run(learner, objective(learner), prepared, folder, checkpoints, track, steps).go_on(done)
-        folder.finish()
+    folder.finish()
     if repository:
         hub.push(folder.path, repository)
         inform(f"Pushed to {repository}.")
@@ -97,7 +102,7 @@ def _objective(recipe: Recipe, folder: RunFolder) -> Callable[[Learner], Objecti
 
 def _is_done(folder: RunFolder, recipe: Recipe, prepared: Preparation, steps: int) -> bool:
     """Whether `--resume` finds its own finished model. With `--overwrite` too, any other is replaced."""
-    if not (recipe.resume and folder.earlier) or (folder.working / CHECKPOINTS).exists():
+    if not (recipe.resume and folder.earlier) or any(folder.working.glob(f"{CHECKPOINTS}/step-*")):
         return False
     try:
         earlier = folder.earlier
@@ -185,7 +190,7 @@ class _Run:
         if all(map(math.isfinite, values)):
             return
         if self._last_good.step is None:
-            raise CiprError(f"the loss or its gradient is not finite at step {step}, before any update")
+            raise CiprError(f"the loss or its gradient is not finite at step {step}, the first of this run")
         self._last_good.restore()
         self._save(self._last_good.step)
         raise CiprError(

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from ..support.files import write_whole
+from ..support.files import write_json, write_whole
 from ..support.model_info import FILE, ModelInfo
 from .card import model_card
 from .policy import Policy
@@ -19,7 +19,8 @@ from .recipe import Recipe
 
 METRICS, VALIDATION, ROLLOUTS = "metrics.jsonl", "validation.jsonl", "rollouts.jsonl"
 CHECKPOINTS = "checkpoints"
-_MARKER = ".cipr-run"
+TRACKERS = ("tensorboard", "wandb")
+_MARKER, _UNFINISHED, _MOVING = ".cipr-run", "unfinished", ".moving.json"
 
 
 class RunFolder:
@@ -42,7 +43,7 @@ class RunFolder:
                 raise CiprError(
                     f"{self.path} holds a trained model: choose another --out, or pass --overwrite"
                 )
-            self.working = self.path / "unfinished"
+            self.working = self.path / _UNFINISHED
         elif any(self.path.glob("*")) and not (self.path / _MARKER).exists():
             raise CiprError(
                 f"{self.path} holds files that cipr-train did not write: choose a new or empty folder"
@@ -55,7 +56,8 @@ class RunFolder:
         self.working.mkdir(parents=True, exist_ok=True)
         (self.path / _MARKER).touch()
         if not after_step:
-            shutil.rmtree(self.working / CHECKPOINTS, ignore_errors=True)
+            for folder in (CHECKPOINTS, *TRACKERS):
+                shutil.rmtree(self.working / folder, ignore_errors=True)
         for file in (METRICS, VALIDATION, ROLLOUTS):
             if kept := [
                 each for each in read_log(self.working / file) if after_step and each["step"] <= after_step
@@ -80,18 +82,27 @@ class RunFolder:
             card = model_card(info, read_log(self.working / VALIDATION))
             (Path(temporary) / "README.md").write_text(card, encoding="utf-8")
             info.write(Path(temporary))
-            _move_model(Path(temporary), self.working)
+            _move_model(Path(temporary), self.working, _files(Path(temporary)))
 
     def finish(self) -> None:
         if not self._is_main:
             return
-        for folder in (self.working, self.path):
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        if self.working != self.path:
-            for file in (VALIDATION, ROLLOUTS):
-                (self.path / file).unlink(missing_ok=True)
-            _move_model(self.working, self.path)
-            shutil.rmtree(self.working)
+        if self.working != self.path and (self.working / FILE).is_file():
+            write_json(self.working / _MOVING, _files(self.working))
+            complete_replacing(self.path)
+        shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+
+
+def complete_replacing(folder: Path) -> None:
+    """Put a finished run in the earlier model's place. After a kill, this takes it up where it stopped."""
+    working = folder / _UNFINISHED
+    if (working / _MOVING).is_file():
+        files = json.loads((working / _MOVING).read_bytes())
+        for old in (folder / VALIDATION, folder / ROLLOUTS, *folder.glob("tensorboard/*")):
+            if old.relative_to(folder).as_posix() not in files:
+                old.unlink(missing_ok=True)
+        _move_model(working, folder, files)
+        shutil.rmtree(working)
 
 
 def read_log(path: Path) -> list[Any]:
@@ -107,11 +118,17 @@ def _line(record: Json) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
 
 
-def _move_model(source: Path, target: Path) -> None:
-    """Old weights go first, since they may be sharded differently, and `cipr.json` arrives last."""
+def _files(folder: Path) -> list[str]:
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return [path.as_posix() for path in paths if path.parts[0] != CHECKPOINTS and path.parts[0][0] != "."]
+
+
+def _move_model(source: Path, target: Path, files: list[str]) -> None:
+    """`cipr.json` arrives last. Old weights may have been sharded differently."""
+    for file in sorted(files, key=lambda file: file == FILE):
+        if (source / file).is_file():
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            (source / file).replace(target / file)
     for old in target.glob("model*.safetensors*"):
-        old.unlink()
-    for new in sorted(filter(Path.is_file, source.rglob("*")), key=lambda file: file.name == FILE):
-        place = target / new.relative_to(source)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        new.replace(place)
+        if old.name not in files:
+            old.unlink()

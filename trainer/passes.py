@@ -42,6 +42,20 @@ def rows_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) ->
     return rows.gathered()
 
 
+def row_losses(
+    model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int], gradient: Tensor, tokens: int
+) -> list[Callable[[], Tensor]]:
+    """Passes of about `tokens` each, which together carry back a `gradient` at the wanted logits."""
+    rows, place = _Rows(model, tree, wanted), {node: index for index, node in enumerate(wanted)}
+    paths, size = tree.paths(tree.children(ROOT)), max(1, tokens // (max(tree.depths) + 1))
+
+    def loss(batch: list[list[int]]) -> Tensor:
+        nodes, logits = rows.run(batch, None)
+        return (logits.float() * gradient[[place[node] for node in nodes]]).sum()
+
+    return [functools.partial(loss, paths[start : start + size]) for start in range(0, len(paths), size)]
+
+
 def cached_pass(
     model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int], short: int = _SHORT_BRANCH
 ) -> Tensor:
@@ -51,7 +65,7 @@ def cached_pass(
     while pending:
         start, cache = pending.pop()
         chain = tree.chain(start)
-        rows.run([chain], cache)
+        rows.keep([chain], cache)
         below = tree.children(chain[-1])
         rows.run_all(tree.paths(child for child in below if sizes[child] <= short), cache)
         pending += [(child, cache.branch(1)) for child in below if sizes[child] > short]
@@ -75,6 +89,7 @@ class PassChooser:
             is_plain and model.config._attn_implementation == "sdpa" and agrees_with_rows(model, packed_pass)
         )
         self._deepest_packed = min(filter(None, windows), default=math.inf) if can_pack else 0
+        self._widest_packed = getattr(config, "floor_scale", math.inf)  # past it, Llama 4 goes by the row
         self._can_cache = self._deepest_packed < math.inf and agrees_with_rows(
             model, functools.partial(cached_pass, short=3)
         )
@@ -83,9 +98,14 @@ class PassChooser:
         depth = max(tree.depths) + 1
         if depth == len(tree):
             return rows_pass  # a single row
-        if depth <= self._deepest_packed:
+        if depth <= self._deepest_packed and len(tree) < self._widest_packed:
             return packed_pass
         return cached_pass if self._may_cache and tree.has_forks() else rows_pass
+
+    def repeats_past(self, tree: TokenTree, tokens: int) -> bool:
+        """Whether the tree would run as rows that repeat its prompts, and come to more than `tokens`."""
+        is_rows = tree.has_forks() and self(tree) is rows_pass
+        return is_rows and len(tree.paths(tree.children(ROOT))) * (max(tree.depths) + 1) > tokens
 
     def __str__(self) -> str:
         fallback = "branches from a cached prompt" if self._may_cache else "a row for each branch"
@@ -157,22 +177,28 @@ class _Rows:
         # With gradients every batch would be kept anyway.
         size = max(1, len(paths) if torch.is_grad_enabled() else _BATCH_TOKENS // longest)
         for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
-            self.run(batch, None if cache is None else cache.branch(len(batch)))
+            self.keep(batch, None if cache is None else cache.branch(len(batch)))
 
-    def run(self, paths: list[list[int]], cache: "_BranchingCache | None") -> None:
+    def keep(self, paths: list[list[int]], cache: "_BranchingCache | None") -> None:
+        nodes, logits = self.run(paths, cache)
+        self._nodes += nodes
+        self._logits.append(logits)
+
+    def run(self, paths: list[list[int]], cache: "_BranchingCache | None") -> tuple[list[int], Tensor]:
         """The paths start at one depth. Padding goes on the right, where a causal model needs no mask."""
+        nodes: list[int] = []
         tokens = torch.zeros(len(paths), max(map(len, paths)), dtype=torch.long)
         keep = torch.zeros_like(tokens, dtype=torch.bool)
         for row, path in enumerate(paths):
             tokens[row, : len(path)] = torch.tensor([self._tree.tokens[node] for node in path])
             columns = [column for column, node in enumerate(path) if node in self._missing]
             keep[row, columns] = True
-            self._nodes += [path[column] for column in columns]
+            nodes += [path[column] for column in columns]
             self._missing.difference_update(path)
         positions = self._tree.depths[paths[0][0]] + torch.arange(tokens.shape[1]).expand_as(tokens)
         tokens, keep, positions = (tensor.to(self._model.device) for tensor in (tokens, keep, positions))
         state = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
-        self._logits.append(_logits(self._model, keep, input_ids=tokens, position_ids=positions, **state))
+        return nodes, _logits(self._model, keep, input_ids=tokens, position_ids=positions, **state)
 
     def gathered(self) -> Tensor:
         return torch.cat(self._logits)[torch.tensor(self._nodes).argsort()]

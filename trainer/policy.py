@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,34 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 
 from ..core.errors import CiprError
 from ..core.records import Message, Sample, Tool
-from .actions import ActionDistribution, fold
+from .actions import ActionDistribution
 from .encoding import Encoder, Turn
 from .passes import PassChooser
 from .pretrained import load, model_info
 from .prompts import Prompter
-from .tree import TokenTree
-
-
-@dataclass(frozen=True)
-class Readable:
-    """Turns that offer the same tools, and share much of their prompts."""
-
-    sample: Sample
-    turns: Sequence[Turn]
-
-    @property
-    def size(self) -> int:
-        """About how many tokens it takes to read."""
-        return max(len(turn.prompt) for turn in self.turns) + sum(len(turn.completion) for turn in self.turns)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the model makes of one turn."""
-
-    log_probs: Tensor  # (targets,): of each token of the completion, or of not calling if there is none
-    actions: ActionDistribution | None
-    entropy: Tensor | None = None  # (targets,): of the next token, if asked for
+from .reading import Layout, Readable, Reading
 
 
 class Policy:
@@ -89,47 +66,14 @@ class Policy:
         """Score the turns and their decisions together: all that they share is computed once."""
         return self.read_all([Readable(sample, turns)])[0]
 
-    def read_all(
-        self, items: Sequence[Readable], temperature: float = 1, entropy: bool = False
-    ) -> list[list[Reading]]:
-        """In one pass. The temperature applies to completions, and not to decisions."""
-        tree, turns = TokenTree(), [turn for item in items for turn in item.turns]
-        predicting: list[int] = []  # the nodes before each token of each completion
-        forks: list[list[int]] = []  # those of each choice
-        for item in items:
-            tree.start_another()
-            ends = {
-                prompt: tree.add(prompt)[-1] for prompt in dict.fromkeys(turn.prompt for turn in item.turns)
-            }
-            for turn in item.turns:
-                predicting += tree.add(turn.completion[:-1], ends[turn.prompt])[: len(turn.completion)]
-                for choice in turn.choices:
-                    root = tree.add(choice.root, ends[turn.prompt])[-1]
-                    forks.append([tree.add(fork, root)[-1] for fork in choice.forks])
+    def read_all(self, items: Sequence[Readable], temperature: float = 1) -> list[list[Reading]]:
+        layout = Layout(items)
+        return layout.read(self.logits(layout), temperature)
 
-        wanted = sorted(set(predicting).union(*forks))
-        row = {node: index for index, node in enumerate(wanted)}
-        self.tokens_read += len(tree)
+    def logits(self, layout: Layout) -> Tensor:
+        self.tokens_read += len(layout.tree)
         with self.precision():
-            logits = self.choose_pass(tree)(self.model, tree, wanted).float()
-        # Each use of the logits costs a gradient of their whole size, so all turns share each one.
-        log_probs, rows = (
-            (logits if temperature == 1 else logits / temperature).log_softmax(-1),
-            [row[n] for n in predicting],
-        )
-        lengths = [len(turn.completion) for turn in turns]
-        tokens = iter(log_probs[rows, [token for turn in turns for token in turn.completion]].split(lengths))
-        entropies = iter((-log_probs.exp() * log_probs).sum(-1)[rows].split(lengths) if entropy else ())
-        at_forks = iter(
-            logits[[row[n] for nodes in forks for n in nodes]].log_softmax(-1).split(list(map(len, forks)))
-        )
-
-        def reading(sample: Sample, turn: Turn) -> Reading:
-            own, read = next(tokens), [choice.read(next(at_forks)) for choice in turn.choices]
-            actions = fold(sample, read[0], torch.stack(read[1:])) if read else None
-            return Reading(own if turn.completion else read[0][1:], actions, next(entropies, None))
-
-        return [[reading(item.sample, turn) for turn in item.turns] for item in items]
+            return self.choose_pass(layout.tree)(self.model, layout.tree, layout.wanted).float()
 
 
 def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:

@@ -1,5 +1,6 @@
 """Loading from the Hub or a folder, with errors that a user can act on."""
 
+import hashlib
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,11 @@ from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
 from ..core.errors import CiprError
+from ..core.jsontext import dumps
+from ..support.files import sha256
 from ..support.model_info import FILE, ModelInfo
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
 def load(kind: Any, name: str | Path, **options: Any) -> Any:
@@ -19,6 +24,15 @@ def load(kind: Any, name: str | Path, **options: Any) -> Any:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # every file format has errors of its own
         raise CiprError(f"cannot load the model {name}: {textwrap.shorten(str(error), 400)}") from error
+
+
+def identify(model: str) -> str:
+    """A Hub model's commit, or a hash of a folder's files: a model trained anew there is another model."""
+    load(AutoConfig, model)
+    if not Path(model).is_dir():
+        return Path(str(cached_file(model, "config.json"))).parent.name
+    files = sorted(path for path in Path(model).iterdir() if path.suffix in _MODEL_FILES and path.is_file())
+    return hashlib.sha256(dumps([[path.name, sha256(path)] for path in files]).encode()).hexdigest()[:16]
 
 
 def context_length(name: str | Path) -> int | None:

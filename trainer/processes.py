@@ -5,6 +5,7 @@ data, so gradients are summed once for each update, and not by hooks in the back
 """
 
 import contextlib
+import datetime
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,8 +26,10 @@ T = TypeVar("T")
 
 class Processes:
     def __init__(self) -> None:
-        on_cpus = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.accelerator.is_available()
-        state = PartialState(cpu=True) if on_cpus else PartialState()
+        on_cpus = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        # Some wait long for others that are still sampling, or saving.
+        options = {"timeout": datetime.timedelta(hours=2)} if int(os.environ.get("WORLD_SIZE", 1)) > 1 else {}
+        state = PartialState(cpu=on_cpus, **options)
         self.rank: int = state.process_index
         self.count: int = state.num_processes
         self.device: torch.device = torch.device("cpu") if on_cpus else state.device
@@ -66,6 +69,10 @@ class Processes:
         """Shards are exchanged in every pass, so a process with fewer passes gets a None for each."""
         most = max(self.gather(len(passes))) if self.are_sharded else len(passes)
         return [*passes, *[None] * (most - len(passes))]
+
+    def any_in_step(self, holds: bool) -> bool:
+        """For a choice that all must make alike, if they exchange shards."""
+        return any(self.gather(holds)) if self.are_sharded else holds
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.count if self.are_sharded else loss).backward()  # FSDP takes the mean

@@ -41,6 +41,11 @@ class Prompter:
     def native(self) -> bool:
         return self._notation is None
 
+    @property
+    def opens_reasoning(self) -> bool:
+        """Whether a prompt ends with the tag that would otherwise begin the turn."""
+        return not self._reasoning_tags[0]
+
     def __str__(self) -> str:
         how = "through the model's chat template" if self.native else "in the prompt"
         return f"{self.syntax.name} {how}{self._why_not_native}, thinking {'on' if self.thinking else 'off'}"

@@ -25,6 +25,7 @@ _NEEDED = ("data", "model")
 _FREE_TO_CHANGE = frozenset(
     {"data", "out", "overwrite", "resume", "gradient_checkpointing", "micro_batch_tokens", "sampling_tokens"}
     | {"log_rollouts", "validate_every", "checkpoint_every", "report_to", "push_to_hub"}
+    | {"validation_size", "validation_split"}
 )
 
 
@@ -139,12 +140,16 @@ def check_unchanged(place: str, earlier: Json, earlier_data: str, recipe: Recipe
     if earlier_data != data:
         changes.append(f"the rows in {recipe.data} are not those that it was trained on")
     if changes:
-        raise CiprError(f"cannot resume {place}: {'; '.join(changes)}")
+        raise CiprError(
+            f"cannot resume {place}: {'; '.join(changes)}. To start anew, pass --overwrite alone."
+        )
 
 
 def checked(recipe: Recipe) -> Recipe:
     """Constructing a `Recipe` checks nothing. The weight in force is written out, for `cipr.json`."""
     recipe = _read(Setting(structs.asdict(recipe), "the recipe"))
+    if (recipe.lora_target or recipe.lora_alpha) and not recipe.lora_rank:
+        raise CiprError("--lora-target and --lora-alpha need a --lora-rank")
     return structs.replace(recipe, rescoring_weight=recipe.rescoring)
 
 

@@ -1,5 +1,6 @@
 """What a rollout earns."""
 
+import contextlib
 import math
 import numbers
 import re
@@ -10,6 +11,8 @@ from pathlib import Path
 from ..core.errors import CiprError, explain
 from ..core.grading import grade
 from ..core.jsontext import expect, loads
+from ..core.notations import NOTATIONS
+from ..core.notations.base import THINK
 from ..core.records import Call
 from ..support.plugins import load_function
 from .rollouts import Rollout
@@ -35,9 +38,17 @@ def toolrl(rollout: Rollout) -> float:
     if rollout.notation == "toolrl":  # its own rules read the text, more strictly than our parser does
         is_formatted, calls = _has_exactly(blocks, rollout.text), _first_block(rollout.text)
     else:
-        found = reply and {"think": reply.reasoning, "tool_call": reply.calls, "response": reply.content}
+        thinks = rollout.text.lstrip().startswith(THINK) or (reply and reply.reasoning)
+        found = reply and {"think": thinks, "tool_call": reply.calls, "response": reply.content}
         is_formatted = bool(found and all(bool(found[name]) == blocks[name] for name in blocks))
+        is_formatted &= rollout.flaw != "cut_off"
         calls = reply.calls if reply else ()
+    if (
+        rollout.notation == "qwen-xml"
+    ):  # it cannot write "1" apart from 1, so the gold is read as a rollout is
+        with contextlib.suppress(CiprError):
+            xml = NOTATIONS["qwen-xml"]
+            wanted = xml.parse(xml.write_calls(wanted.calls), rollout.sample.tools)
     return is_formatted + _correctness(calls, wanted.calls)
 
 

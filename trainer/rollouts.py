@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from ..core.errors import CiprError
 from ..core.linking import link_calls
 from ..core.notations.attempts import check_abstains
+from ..core.notations.base import THINK
 from ..core.records import Message, Sample
 from .policy import Policy
 from .vocabulary import Tokens
@@ -18,7 +19,7 @@ FLAWS: tuple[Flaw, ...] = get_args(Flaw)
 class Rollout:
     sample: Sample
     turn: int  # among the sample's reference turns
-    text: str  # without the token that ended it
+    text: str  # with a `<think>` that the prompt opened, and without the token that ended it
     reply: Message | None  # None if the text cannot be parsed
     flaw: Flaw | None  # what keeps it out of the KL terms
     notation: str
@@ -37,6 +38,7 @@ class Rollout:
             check_abstains(reply, names, cut_off)
         except CiprError:
             reply = None
+        text = THINK * policy.prompter.opens_reasoning + str(text)
         flaws: dict[Flaw, object] = {
             "cut_off": cut_off,
             "malformed": reply is None,
@@ -44,9 +46,7 @@ class Rollout:
             "undeclared": reply and any(call.name not in names for call in reply.calls),
         }
         flaw = next((name for name, applies in flaws.items() if applies), None)
-        return cls(
-            sample, turn, str(text), reply, flaw, policy.prompter.syntax.name, policy.prompter.thinking
-        )
+        return cls(sample, turn, text, reply, flaw, policy.prompter.syntax.name, policy.prompter.thinking)
 
     @property
     def reference(self) -> Message:

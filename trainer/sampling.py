@@ -61,11 +61,18 @@ def _decode(policy: Policy, prompts: Sequence[tuple[Tokens, int]], sampling: Sam
     )
     stops, chances = torch.tensor(policy.stop_tokens, device=device), chances.to(device)
 
+    attends = getattr(
+        model.config.get_text_config(), "num_attention_heads", None
+    )  # Mamba misreads a long mask
     responses: list[list[int]] = [[] for _ in chances]
     running, cache = torch.arange(len(responses), device=device), None
     for step in range(sampling.max_new_tokens):
         positions = (mask.cumsum(1) - 1).clamp_min(0)[:, -tokens.shape[1] :]
-        inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": mask if attends or not step else None,
+            "position_ids": positions,
+        }
         output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
         cache, logits = output.cache, output.logits[:, -1]
         rows = torch.arange(len(logits), device=device).repeat_interleave(1 if step else sampling.count)

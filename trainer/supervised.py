@@ -9,8 +9,8 @@ from torch import Tensor
 from ..core.pairs import Pair
 from .encoding import Encoder
 from .losses import Divergence, consistency_kl
-from .policy import Readable, Reading
 from .processes import Processes
+from .reading import Readable, Reading
 from .recipe import Recipe
 from .work import Metrics, Update, Work
 

@@ -25,7 +25,7 @@ def tracked(recipe: Recipe, folder: Path) -> Iterator[Callable[[Metrics, int], N
     trackers = [
         tracking.TensorBoardTracker("tensorboard", folder)
         if name == "tensorboard"
-        else tracking.WandBTracker("cipr", name=folder.name, dir=folder)
+        else tracking.WandBTracker("cipr", name=Path(str(recipe.out)).name, dir=folder)
         for name in dict.fromkeys(recipe.report_to)
     ]
     settings = {k: v if isinstance(v, int | float) else str(v) for k, v in structs.asdict(recipe).items()}

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from ..core.pairs import Pair
-from .policy import Readable, Reading
+from .reading import Readable, Reading
 
 Metrics = dict[str, float]
 Score = Callable[[list[Reading]], tuple[Tensor, Metrics]]

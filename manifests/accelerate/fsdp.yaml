@@ -1,5 +1,6 @@
 # Weights, gradients and the optimizer's state are sharded over the processes, layer by layer.
 #   accelerate launch --config_file manifests/accelerate/fsdp.yaml -m cipr.trainer RECIPE.yaml
+# For SIGTERM to save a checkpoint, set TORCH_ELASTIC_SHUTDOWN_TIMEOUT to more seconds than a step takes.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -41,7 +41,8 @@ def plain_log_probs(model, prompt, response, temperature):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "checkpointing"), [("llama", False), ("llama", True), ("qwen3.5", False)]
+    ("architecture", "checkpointing"),
+    [("llama", False), ("llama", True), ("qwen3.5", False), ("qwen3.5", True)],
 )
 def test_the_shared_prompt_update_has_the_gradient_of_plain_sequences(tmp_path, architecture, checkpointing):
     """In the second minibatch, where the policy has moved and ratios are clipped."""
@@ -62,7 +63,10 @@ def test_the_shared_prompt_update_has_the_gradient_of_plain_sequences(tmp_path, 
     }
     settings |= {"entropy_weight": 0.1, "reference_weight": 0.3, "gradient_checkpointing": checkpointing}
     settings |= {"data": str(build_records(tmp_path, [record("A"), record("B")]).folder), "max_new_tokens": 9}
-    settings |= {"model": tiny.save(tmp_path / "model", architecture), "micro_batch_tokens": 9999}
+    settings |= {
+        "model": tiny.save(tmp_path / "model", architecture),
+        "micro_batch_tokens": 500 if checkpointing else 9999,
+    }
     learner, grpo, pairs = setup(
         settings, sampler, lambda r: rewards.setdefault(r.text, random.Random(r.text).random())
     )
@@ -87,6 +91,23 @@ def test_the_shared_prompt_update_has_the_gradient_of_plain_sequences(tmp_path, 
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-4)
     assert metrics["tokens"] < sum(len(prompt) + sum(map(len, responses)) for prompt, responses in drawn[2:])
     torch.testing.assert_close(accumulated(learner), tiny.gradient(model, expected), rtol=0, atol=1e-4)
+
+
+def test_rows_that_repeat_a_prompt_keep_to_the_token_budget(toy, tmp_path):
+    settings = {
+        "model": tiny.save(tmp_path, "qwen3.5"),
+        "gradient_checkpointing": True,
+        "micro_batch_tokens": 600,
+    }
+    learner, grpo, pairs = setup(
+        toy | settings | {"group_size": 5}, scripted(lambda _: REPLIES), lambda r: len(r.text)
+    )
+    sizes = []
+    learner.policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: sizes.append(inputs[0].numel() * torch.is_grad_enabled())
+    )
+    learner.accumulate(next(grpo.updates(pairs[:1], 1)))
+    assert max(sizes) <= 600 < sum(sizes) / 2
 
 
 def scripted(texts_for):
@@ -170,7 +191,7 @@ def test_the_terms_are_subsampled_and_logged_even_with_nothing_to_read(toy):
         assert [metrics[key] for key in ("rescored_rollouts", "compared_prompts", "empty")] == counts
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "sliding"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "sliding", "mamba"])
 def test_sampling_computes_each_prompt_once_and_draws_from_the_model(architecture):
     policy = Policy(tiny.model(architecture, initializer_range=0.3), tiny.tokenizer())
     policy.stop_tokens, read = list(range(0, 900, 6)), []

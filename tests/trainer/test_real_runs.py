@@ -104,6 +104,18 @@ def test_two_processes_give_the_update_of_one(sft, toy, tmp_path, config, algori
     assert_same_run(tmp_path / "one", tmp_path / "two", settings["model"])
 
 
+def test_fsdp_keeps_in_step_where_trees_run_as_rows(sft, tmp_path):
+    settings = sft | {
+        "model": tiny.save(tmp_path / "model", "qwen3.5"),
+        "learning_rate": 1e-3,
+        "precision": "fp32",
+    }
+    train(Recipe(**settings, out=str(tmp_path / "one")))
+    done = launch(tmp_path, settings | {"out": "two", "micro_batch_tokens": 700}, "fsdp")
+    assert done.returncode == 0, done.stderr
+    assert_same_run(tmp_path / "one", tmp_path / "two", settings["model"])
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
 def test_accumulation_and_checkpointing_leave_the_update_alone(sft, tmp_path, architecture):
     settings = sft | {
@@ -190,6 +202,9 @@ def test_a_killed_run_resumes_to_the_same_weights(sft, toy, tmp_path, algorithm,
     ):
         with pytest.raises(CiprError, match=message):
             train(Recipe(**settings | changes))
+    tiny.model(initializer_range=0.2).save_pretrained(tiny.save(tmp_path / "other"))
+    with pytest.raises(CiprError, match="not the model that it began from"):
+        train(Recipe(**settings | {"model": str(tmp_path / "other")}, resume=True))
     if config:
         with pytest.raises(CiprError, match="saved in 2 shards"):
             train(Recipe(**settings, resume=True))
@@ -204,7 +219,45 @@ def test_a_killed_run_resumes_to_the_same_weights(sft, toy, tmp_path, algorithm,
     assert (train(Recipe(**settings, resume=True)).steps, contents(tmp_path / "run")) == (5, finished)
 
 
-def test_lora_is_merged_into_a_plain_model(sft, tmp_path):
+def test_a_kill_while_a_model_is_being_replaced_loses_neither(sft, tmp_path, monkeypatch):
+    settings, replace = sft | {"out": str(tmp_path / "run")}, Path.replace
+    train(Recipe(**settings))
+    train(Recipe(**sft, out=str(tmp_path / "wanted"), seed=1))
+    (tmp_path / "run/unfinished/checkpoints/.step-1").mkdir(parents=True)
+    with pytest.raises(CiprError, match="seed was 0"):
+        train(Recipe(**settings, seed=1, resume=True))
+
+    def dying(source, target):
+        if target == tmp_path / "run/cipr.json":
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", dying)
+        train(Recipe(**settings, seed=1, overwrite=True))
+    monkeypatch.delattr(Learner, "accumulate")
+    train(Recipe(**settings, seed=1, resume=True))
+    assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "wanted"))
+    assert contents(tmp_path / "run").keys() == contents(tmp_path / "wanted").keys()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_target": ("q_proj",)}, "need a --lora-rank"),
+        ({"lora_rank": 1, "lora_target": ("q_proj", "v_prj")}, "no module 'v_prj'"),
+        ({"lora_rank": 1, "lora_target": ("lm_head",)}, "holds the embeddings"),
+    ],
+)
+def test_lora_mistakes(sft, tmp_path, settings, message):
+    tiny.model(tie_word_embeddings=True).save_pretrained(tiny.save(tmp_path / "tied"))
+    with pytest.raises(CiprError, match=message):
+        train(Recipe(**sft | settings | {"model": str(tmp_path / "tied")}, out=str(tmp_path / "run")))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_lora_is_merged_into_a_plain_model(sft, tmp_path, precision):
+    sft = sft | {"precision": precision}
     result = train(Recipe(**sft, out=str(tmp_path), lora_rank=2, lora_target=("q_proj",), learning_rate=0.02))
     before, after = (load_file(Path(folder) / "model.safetensors") for folder in (sft["model"], tmp_path))
     changes = {
@@ -216,7 +269,9 @@ def test_lora_is_merged_into_a_plain_model(sft, tmp_path):
     )
     assert [torch.linalg.matrix_rank(change, atol=1e-5) for change in changes.values()] == [2, 2]
     again = train(Recipe(**sft | {"model": str(tmp_path)}, out=str(tmp_path / "again"), learning_rate=0))
-    assert again.validation[0]["loss"] == pytest.approx(result.validation[-1]["loss"], abs=1e-4)
+    assert again.validation[0]["loss"] == pytest.approx(
+        result.validation[-1]["loss"], abs=1e-4 if precision == "fp32" else 0.02
+    )
     assert "attn_implementation" not in (tmp_path / "config.json").read_text()
 
 
@@ -272,6 +327,8 @@ def test_data_comes_from_the_hub_and_the_model_goes_to_it(sft, tmp_path):
 
 def test_pairs_are_memory_mapped(tmp_path):
     dataset = build({"sources": [str(DEMO)], "variants": 20}, tmp_path)
+    (cache := Path(os.environ["CIPR_CACHE"]) / "arrow").mkdir(exist_ok=True)
+    (cache / f"{dataset.info.shards[0].sha256}.arrow").write_bytes(b"cut short")
     before = pa.total_allocated_bytes()
     pairs = Pairs(dataset, ["twins"], "train")
     assert len(pairs) == 920
@@ -297,7 +354,7 @@ def test_running_out_of_memory_names_the_settings(toy, tmp_path, monkeypatch, er
     monkeypatch.setattr(Learner, "accumulate", exhaust)
     done = CliRunner().invoke(cli.main, [written(tmp_path, toy | {"out": "run"})])
     assert done.exit_code == 1
-    assert "ran out of memory. Lower --micro-batch-tokens, --max-length, --sampling-tokens" in done.stderr
+    assert "ran out of memory. Lower --micro-batch-tokens or --sampling-tokens" in done.stderr
 
 
 def test_a_recipe_extends_another_with_its_own_paths(tmp_path):

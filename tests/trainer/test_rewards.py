@@ -48,6 +48,27 @@ def test_in_every_notation(notation, made, gold, expected):
     assert toolrl(rollout(text, reference, notation)) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_5_think"])
+@pytest.mark.parametrize("notation", ["auto", *NOTATIONS])
+def test_a_gold_earns_the_most_even_if_it_breaks_its_schema(template, notation):
+    policy = Policy(
+        tiny.model(), tiny.tokenizer(template=tiny.real_template(template)), notation, thinking=True
+    )
+    source = sample(
+        messages=[user("Go."), assistant(call("set_timer", minutes="5"), reasoning_content="So.")]
+    )
+    (turn,) = policy.encoder.encode(source, decisions=False)
+    assert toolrl(Rollout.read(policy, source, 0, turn.completion)) == 4
+
+
+def test_a_reply_that_is_cut_off_loses_the_format_point():
+    text = "<think></think>Well"
+    assert [toolrl(rollout(text, assistant(content="No."), "hermes", ends)) for ends in (True, False)] == [
+        1,
+        0,
+    ]
+
+
 LINE = '{"name": "get_weather", "parameters": {"city": "Oslo"}}'
 
 
