@@ -1,6 +1,5 @@
 """Asking a transformers model in this process."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -73,7 +72,7 @@ class LocalModel:
         except CiprError as error:
             return Output(error=str(error))
         with torch.no_grad():
-            (reading,) = policy.read(request, [dataclasses.replace(turn, completion=())])
+            (reading,) = policy.read(request, [turn.choices_only()])
         assert reading.actions
         # A request has no twins to fold away, so its last column holds undeclared names alone.
         names = torch.stack([*reading.actions.offered.values(), reading.actions.tools[:, -1]], dim=1)

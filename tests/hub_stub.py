@@ -1,12 +1,12 @@
 """As much of the Hugging Face Hub, on loopback, as downloading and committing files need."""
 
 import base64
-import contextlib
 import hashlib
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from scripted import on_loopback
 
 COMMIT = "c" * 40
 
@@ -53,14 +53,6 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@contextlib.contextmanager
 def serving(files):
     """The files are those of the dataset `owner/data`, and are also served from the root."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.pushed, server.paths = files, {}, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return on_loopback(Handler, files=files, pushed={}, paths=[])

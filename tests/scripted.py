@@ -61,17 +61,22 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 @contextlib.contextmanager
-def endpoint(script):
-    """`script(body, handler)` returns a response, or sends one of its own."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
-        server.request_queue_size = 128
-        server.server_bind()
-        server.server_activate()
-        server.script, server.requests, server.lock = script, [], threading.Lock()
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+def on_loopback(handler, path="", **state):
+    """A running server, with the `state` as its attributes."""
+    with Server(("127.0.0.1", 0), handler) as server:
+        vars(server).update(state, url=f"http://127.0.0.1:{server.server_port}{path}")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def endpoint(script):
+    """`script(body, handler)` returns a response, or sends one of its own."""
+    return on_loopback(Handler, "/v1", script=script, requests=[], lock=threading.Lock())

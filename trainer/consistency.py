@@ -1,6 +1,5 @@
 """CIPR's two terms in reinforcement learning, each on a subsample of a minibatch's valid rollouts."""
 
-import dataclasses
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -140,8 +139,7 @@ class Consistency:
 
 
 def _reading(sample: Sample, turns: Iterable[Turn], score: Score) -> Work:
-    """Of decisions alone."""
-    return Work(sample, [dataclasses.replace(turn, completion=()) for turn in turns], score)
+    return Work(sample, [turn.choices_only() for turn in turns], score)
 
 
 def _actions(readings: list[Reading]) -> list[ActionDistribution]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..core.errors import CiprError
@@ -28,6 +28,10 @@ class Turn:
     def targets(self) -> int:
         """The terms that this turn adds to the cross-entropy."""
         return len(self.completion) or 1
+
+    def choices_only(self) -> "Turn":
+        """To read its decisions, and none of the tokens after them."""
+        return replace(self, completion=())
 
 
 class _Fork(NamedTuple):

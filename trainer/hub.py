@@ -16,6 +16,19 @@ from ..support.model_info import FILE
 from .output import METRICS, VALIDATION
 
 _REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
+_WEIGHTS = "model*.safetensors*"
+_TOKENIZER = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja")
+# Only the model and its figures: rollouts quote the training data, and the folder may hold anything.
+_PUSHED = [
+    _WEIGHTS,
+    *_TOKENIZER,
+    "config.json",
+    "generation_config.json",
+    FILE,
+    "README.md",
+    METRICS,
+    VALIDATION,
+]
 
 
 def open_dataset(data: str) -> Dataset:
@@ -42,20 +55,9 @@ def create_repository(repository: str) -> str:
 
 
 def push(folder: Path, repository: str) -> None:
-    """Only the model and its figures: rollouts quote the training data, and the folder may hold anything."""
-    files = [
-        "model*.safetensors*",
-        "config.json",
-        "generation_config.json",
-        FILE,
-        "README.md",
-        METRICS,
-        VALIDATION,
-    ]
-    files += ["tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja"]
     with _explained(f"the model is saved in {folder}, and --resume will push it again. This push failed"):
         HfApi().upload_folder(
-            repo_id=repository, folder_path=folder, allow_patterns=files, delete_patterns=files[0]
+            repo_id=repository, folder_path=folder, allow_patterns=_PUSHED, delete_patterns=_WEIGHTS
         )
 
 
