@@ -41,7 +41,9 @@ def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -
         ):
             raise
         raise CiprError(f"ran out of memory. {_memory_advice(recipe)}") from None
-    if Processes().is_main:
+    processes = Processes()
+    processes.close()
+    if processes.is_main:
         click.echo(dumps(result) if as_json else printable(str(result)))
 
 

@@ -49,6 +49,12 @@ class Processes:
     def wait(self) -> None:
         self.gather(None)
 
+    def close(self) -> None:
+        """Before exiting, or a thread that is still finishing an exchange may abort the process."""
+        if self.count > 1:
+            dist.barrier()
+            dist.destroy_process_group()
+
     def total(self, amounts: Mapping[str, float]) -> dict[str, float]:
         totals = Counter[str]()
         for each in self.gather(dict(amounts)):
