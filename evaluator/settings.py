@@ -30,7 +30,7 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=100), about("For sampling; 0 is greedy.")] = 0.0
     repair: Annotated[bool, about("Have invalid calls mended, and compare with a plain retry.")] = False
 
-    batch_size: Annotated[Count, about("Local: prompts to generate from at once.")] = 8
+    batch_size: Annotated[Count, about("Local: prompts in one pass.")] = 8
     precision: Annotated[Literal["auto", "bf16", "fp32"], about("Local: auto is bf16 on CUDA.")] = "auto"
     seed: Annotated[int, Meta(ge=0, lt=2**32), about("Local: for sampling.")] = 0
 

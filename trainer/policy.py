@@ -56,7 +56,14 @@ class Policy:
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
-        return stop_tokens(self.model, self.prompter)
+        """All that end a turn: the model's own, and those of its chat template."""
+        own, ids = self.model.generation_config.eos_token_id, self.tokenizer.get_vocab()
+        stops = [
+            *(own if isinstance(own, list) else [own]),
+            *(ids[token] for token in self.prompter.template.stop_tokens),
+            self.tokenizer.eos_token_id,
+        ]
+        return [token for token in dict.fromkeys(stops) if token is not None]
 
     def precision(self) -> AbstractContextManager[object]:
         """Around many passes, it lets them share one cast of the weights."""
@@ -81,16 +88,6 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     if precision != "auto":
         return precision == "bf16"
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
-    """All that end a turn: the model's own, and those of its chat template."""
-    own, ids = model.generation_config.eos_token_id, prompter.tokenizer.get_vocab()
-    stops = [
-        *(own if isinstance(own, list) else [own]),
-        *(ids[token] for token in prompter.template.stop_tokens),
-    ]
-    return [token for token in dict.fromkeys([*stops, prompter.tokenizer.eos_token_id]) if token is not None]
 
 
 def action_distribution(policy: Policy, sample: Sample, turn: int = -1) -> ActionDistribution:

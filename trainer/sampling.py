@@ -21,7 +21,7 @@ class Sampling:
 
     count: int  # responses to each prompt
     max_new_tokens: int
-    temperature: float
+    temperature: float  # 0 is greedy, which only `batched` is asked for
     batch_tokens: int  # about how many tokens may be cached at once
 
 
@@ -75,7 +75,7 @@ def _decode(policy: Policy, prompts: Sequence[tuple[Tokens, int]], sampling: Sam
         output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
         cache, logits = output.cache, output.logits[:, -1]
         rows = torch.arange(len(logits), device=device).repeat_interleave(1 if step else sampling.count)
-        drawn = _draw(logits[rows] / sampling.temperature, chances[running, step])
+        drawn = _draw(logits[rows], sampling.temperature, chances[running, step])
         for response, token in zip(running.tolist(), drawn.tolist(), strict=True):
             responses[response].append(token)
 
@@ -90,8 +90,10 @@ def _decode(policy: Policy, prompts: Sequence[tuple[Tokens, int]], sampling: Sam
     return list(map(tuple, responses))
 
 
-def _draw(logits: Tensor, chances: Tensor) -> Tensor:
-    cumulative = logits.float().softmax(-1).cumsum(-1)
+def _draw(logits: Tensor, temperature: float, chances: Tensor) -> Tensor:
+    if not temperature:
+        return logits.argmax(-1)
+    cumulative = (logits / temperature).float().softmax(-1).cumsum(-1)
     drawn = torch.searchsorted(cumulative, chances[:, None] * cumulative[:, -1:], right=True)
     return drawn[:, 0].clamp_max(logits.shape[1] - 1)
 

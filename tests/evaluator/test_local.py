@@ -46,30 +46,52 @@ def test_a_model_that_knows_the_answers_scores_them(tmp_path, notation):
         assert [row["same_tool"] for row in rows if row["baseline"]] == [True] * 2
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
-def test_batches_give_what_single_prompts_give(demo, tmp_path, architecture):
+def test_batches_give_what_single_prompts_give(demo, tmp_path, architecture, temperature):
     model = tiny.save(tmp_path / "model", architecture)
+    settings = {"max_new_tokens": 6, "limit": 5, "temperature": temperature}
     one, many = (
-        [
-            row["output"]
-            for row in run(demo, model, tmp_path / str(n), batch_size=n, max_new_tokens=6, limit=5)[1]
-        ]
+        [row["output"] for row in run(demo, model, tmp_path / str(n), batch_size=n, **settings)[1]]
         for n in (1, 7)
     )
     assert one == many
     assert len(set(one)) > 1
 
 
-def test_choice_gives_the_readouts_figures_in_one_pass_each(tmp_path, monkeypatch):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_batches_give_the_choices_of_single_prompts(demo, tmp_path, architecture):
+    model = tiny.save(tmp_path / "model", architecture)
+    runs = (run(demo, model, tmp_path / str(n), batch_size=n, mode="choice", limit=5)[1] for n in (1, 7))
+    one, many = ([row["twin_mass"] for row in rows if row["baseline"]] for rows in runs)
+    assert many == pytest.approx(one, rel=1e-3, abs=0)
+    assert len(set(one)) == 5
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_greedy_replies_are_those_of_generate(tmp_path, architecture):
+    dataset = build_records(tmp_path, [record(), record("Is it cold in Oslo, do you think?")])
+    model = tiny.save(tmp_path / "model", architecture)
+    _, rows = run(dataset, model, tmp_path / "run", max_new_tokens=8)
+    policy, expected = Policy.load(model), []
+    for pair in map(Pair.from_row, all_rows(dataset)):
+        prompt = policy.prompt(pair.perturbed.messages[:-1], pair.perturbed.tools)
+        tokens = policy.tokenizer.encode(prompt, add_special_tokens=False, return_tensors="pt")
+        new = policy.model.generate(tokens, max_new_tokens=8, do_sample=False)[0, tokens.shape[1] :]
+        expected.append(policy.tokenizer.decode(new))
+    assert [row["output"] for row in rows if row["baseline"]] == expected
+
+
+def test_choice_gives_the_readouts_figures_in_one_pass_a_batch(tmp_path, monkeypatch):
     both = assistant(call("get_weather", city="Oslo"), call("set_timer", minutes=5))
     dataset = build_records(tmp_path, [record(), record(messages=[user("Both"), both])], variants=2)
-    model, reads, read = tiny.save(tmp_path / "model"), [], Policy.read
+    model, reads, read = tiny.save(tmp_path / "model"), [], Policy.read_all
     sides = [Pair.from_row(row).canonical for row in all_rows(dataset)]
     tiny.fit(Policy.load(model), sides, until=0.1).model.save_pretrained(model)  # or it would never call
     with monkeypatch.context() as patch:
-        patch.setattr(Policy, "read", lambda *arguments: reads.append(1) or read(*arguments))
-        summary, rows = run(dataset, model, tmp_path / "run", mode="choice")
-    assert len(reads) == 2 + 4
+        patch.setattr(Policy, "read_all", lambda own, items: reads.append(len(items)) or read(own, items))
+        summary, rows = run(dataset, model, tmp_path / "run", mode="choice", batch_size=4)
+    assert reads == [4, 2]
 
     policy = Policy.load(model)
     for row, stored in zip((row for row in rows if row["baseline"]), all_rows(dataset), strict=True):
