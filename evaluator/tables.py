@@ -15,8 +15,7 @@ LEGEND = "Figures are percentages, with 95% intervals clustered by sample."
 def percent(estimate: Estimate | None, interval: bool = True) -> str:
     if estimate is None:
         return ""
-    # Adding 0 turns -0.0 into 0.0.
-    value, low, high = (f"{round(100 * n, 1) + 0:.1f}" for n in (estimate.value, estimate.low, estimate.high))
+    value, low, high = (f"{100 * n:z.1f}" for n in (estimate.value, estimate.low, estimate.high))
     return f"{value} [{low}, {high}]" if interval else value
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..core.errors import CiprError
+from ..core.labels import ARGUMENT, TOOL
 from ..core.notations import Notation
 from ..core.notations.base import END_THINK, THINK
 from ..core.records import Message, Tool
-from ..transforms.labels import ARGUMENT, TOOL
 from .adapter import Exchange
 from .faults import Garbled
 

@@ -6,12 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from ..core.jsontext import Json
+from ..core.labels import ARGUMENT, TOOL, in_order
 from ..core.records import ArgumentPath, Sample
 from ..core.renaming import PLACES, Place, rename
 from ..core.schema import renamable
 from ..core.sharing import remembered
 from .describing import ready_schema, with_a_description
-from .labels import ARGUMENT, TOOL, in_order
 
 
 class Canonicalize(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

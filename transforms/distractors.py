@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from ..core.labels import TOOL, is_label
 from ..core.records import Origin, Sample, Tool
 from .canonical import Canonicalize
-from .labels import TOOL, FreshNames, is_label, names_in_use
+from .labels import FreshNames, names_in_use
 from .step import Context, Step
 from .topics import Topic
 from .words import name_parts, unused

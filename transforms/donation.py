@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from ..core.conformance import violations
 from ..core.jsontext import Json, dumps
+from ..core.labels import ARGUMENT, is_label
 from ..core.records import ArgumentPath, Tool
 from ..core.schema import ArgumentRenaming, Outline, outline, renamable, rewrite, type_names, walk
 from ..core.sharing import remembered, shared_like
 from .chance import one_of
-from .labels import ARGUMENT, is_label
 from .step import Context
 from .words import word_set
 

@@ -11,13 +11,14 @@ from typing import Any
 
 from ..core.chat import write_messages
 from ..core.jsontext import Json, dumps
+from ..core.labels import TOOL, in_order
 from ..core.mentions import may_mention, replace_mentions
 from ..core.records import Sample
 from .canonical import Canonicalize
 from .chance import shuffled
 from .describing import with_a_description
 from .donation import Uses, choose_swap
-from .labels import TOOL, Relabel, draw_labels, in_order
+from .labels import Relabel, draw_labels
 from .order import ShuffleArguments, ShuffleTools
 from .stencils import Stencil, stencil_of
 from .step import Context, Step

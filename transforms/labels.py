@@ -1,32 +1,13 @@
-"""Neutral labels, and drawing fresh ones."""
+"""Drawing fresh labels and names."""
 
-import functools
 import random
-import re
 from collections.abc import Collection, Iterable
 
+from ..core.labels import ARGUMENT, TOOL, in_order, is_label, label
 from ..core.records import Sample
 from ..core.renaming import rename
 from ..core.schema import renamable
 from .step import Context, Step
-
-TOOL, ARGUMENT = "function", "arg"
-
-
-@functools.lru_cache(maxsize=2**14)
-def label(stem: str, number: int, highest: int = 0) -> str:
-    """Labels in one list are equally wide, so that none is a prefix of another."""
-    return f"{stem}_{number:0{max(2, len(str(highest)))}d}"
-
-
-@functools.lru_cache(maxsize=256)
-def in_order(stem: str, count: int, first: int = 1) -> tuple[str, ...]:
-    return tuple(label(stem, first + number, first + count - 1) for number in range(count))
-
-
-@functools.lru_cache(maxsize=2**14)
-def is_label(stem: str, name: str) -> bool:
-    return bool(re.fullmatch(rf"{stem}_\d\d+", name))
 
 
 def names_in_use(sample: Sample) -> set[str]:

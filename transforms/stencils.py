@@ -4,6 +4,7 @@ import random
 from json.encoder import encode_basestring as quoted
 
 from ..core.jsontext import Json, dumps
+from ..core.labels import TOOL
 from ..core.mentions import may_mention
 from ..core.pairs import AlignedArgument, align_arguments
 from ..core.records import ArgumentPath, Origin, Tool
@@ -13,7 +14,6 @@ from ..core.sharing import remembered
 from .canonical import Canonicalize, prepared
 from .chance import shuffled
 from .donation import Offer, Slot, slots_of, swapped
-from .labels import TOOL
 from .order import reordered
 
 _HOLE = "\0"  # stands for a list while the rest of a schema is encoded

@@ -6,18 +6,17 @@ A small model learns to choose much sooner that way. Calls are those of `pythoni
 An argument's description is left out, unless its name is a label and so says nothing.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from ..jsontext import Json
+from ..labels import ARGUMENT, is_label
 from ..records import Tool
 from ..schema import type_names
 from .pythonic import Pythonic
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _TYPING = frozenset({"type", "const", "enum", "$ref", "properties", "items", "anyOf", "oneOf", "allOf"})
-_LABEL = re.compile(r"arg_\d\d+")
 
 
 class Compact(Pythonic):
@@ -43,7 +42,7 @@ class Compact(Pythonic):
             own = properties.get(name)
             text = f"{self.spell(name)}{'' if name in required else '?'}: {self._type(own)}"
             about = _description(own)
-            written.append(f"{text} ({about})" if about and _LABEL.fullmatch(name) else text)
+            written.append(f"{text} ({about})" if about and is_label(ARGUMENT, name) else text)
         return ", ".join(written)
 
     def _type(self, schema: Any) -> str:

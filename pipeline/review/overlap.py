@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ...core.jsontext import Json
+from ...core.labels import TOOL
 from ...core.pairs import Pair
 from ...core.records import Sample
 from ...support.console import progress
@@ -17,7 +18,7 @@ from ..store import Dataset
 from .sql import Connection, database
 
 REQUEST, TOOLS, CALLED = KINDS = ("first request", "set of tools", "called tool")
-_LABEL = re.compile(r"function_\d\d+")
+_LABEL = re.compile(rf"{TOOL}_\d\d+")
 _COLUMNS = ("part", "sample", "kind", "value")
 _BATCH = 16384
 

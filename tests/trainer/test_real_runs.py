@@ -105,9 +105,11 @@ def test_two_processes_give_the_update_of_one(sft, toy, tmp_path, config, algori
     assert_same_run(tmp_path / "one", tmp_path / "two", settings["model"])
 
 
-def test_fsdp_keeps_in_step_where_trees_run_as_rows(sft, tmp_path):
+@pytest.mark.parametrize(("architecture", "frozen"), [("qwen3.5", None), ("llama", 1)])
+def test_fsdp_keeps_in_step_with_trees_as_rows_or_frozen_layers(sft, tmp_path, architecture, frozen):
     settings = sft | {
-        "model": tiny.save(tmp_path / "model", "qwen3.5"),
+        "model": tiny.save(tmp_path / "model", architecture),
+        "freeze_layers": frozen,
         "learning_rate": 1e-3,
         "precision": "fp32",
     }
