@@ -1,6 +1,6 @@
 """Putting questions to a model, each at most once."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from ..core.errors import CiprError
@@ -11,6 +11,27 @@ from .trials import Question
 
 _ERRORS_SHOWN = 5
 HOPELESS = 64  # errors before any answer, after which no more is asked
+
+
+class _HeldSteps:
+    """A model takes questions well before it answers them, so progress waits for the answers."""
+
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self._advance = advance
+        self._held: deque[int] = deque()  # for each open question, the steps taken between it and the next
+
+    def step(self) -> None:
+        if self._held:
+            self._held[-1] += 1
+        else:
+            self._advance(1)
+
+    def hold(self, question: Question) -> Question:
+        self._held.append(0)
+        return question
+
+    def release(self) -> None:
+        self._advance(self._held.popleft())
 
 
 def ask(
@@ -44,11 +65,12 @@ def ask(
 
     with progress("Asking", steps) as advance:
         try:
-            pending = unanswered(
-                lambda: advance(1, f"({counted(errors.total(), 'error')})" if errors else "")
+            steps_done = _HeldSteps(
+                lambda amount: advance(amount, f"({counted(errors.total(), 'error')})" if errors else "")
             )
-            for question, output in respondent.answer(pending):
+            for question, output in respondent.answer(map(steps_done.hold, unanswered(steps_done.step))):
                 journal.add(question, output)
+                steps_done.release()
                 asked += 1
                 if output.error:
                     errors[output.error] += 1
