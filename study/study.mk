@@ -10,7 +10,9 @@ TRAIN :=
 EVAL :=
 
 # A run is named after its settings: the method, the learning rate, the KL's weight and the seed.
-TRIED := multi_lr2e-4_seed0 multi_lr4e-4_seed0 cipr_lr2e-4_kl0.03_seed0 cipr_lr2e-4_kl0.1_seed0
+TRIED := $(addsuffix _seed0, \
+	multi_lr2e-4 multi_lr4e-4 multi_lr8e-4 multi_lr1.6e-3 \
+	cipr_lr2e-4_kl0.03 cipr_lr2e-4_kl0.1 cipr_lr4e-4_kl0.1 cipr_lr8e-4_kl0.1)
 # The best of those on the validation split.
 MULTI := multi_lr4e-4
 CIPR := cipr_lr2e-4_kl0.1
@@ -18,7 +20,8 @@ STANDARD := standard_lr4e-4
 SEEDS := 0 1 2
 
 TESTED := untrained $(STANDARD)_seed0 $(foreach seed,$(SEEDS),$(MULTI)_seed$(seed) $(CIPR)_seed$(seed))
-GENERATED := untrained $(filter %_seed0,$(TESTED))
+# The untrained model answers in prose, at length.
+GENERATED := $(filter %_seed0,$(TESTED))
 TRAINED := $(filter-out untrained,$(sort $(TRIED) $(TESTED)))
 
 comma := ,
