@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ..core.errors import CiprError
 from ..support.console import inform
@@ -65,6 +65,8 @@ class LocalModel:
         asking = self._asking
         dtype = torch.bfloat16 if asking.precision == "bf16" else torch.float32
         model = load(AutoModelForCausalLM, asking.model, dtype=dtype).to(_device()).eval()
+        if asking.mode == "choice" and dtype != torch.float32:
+            _keep_logits_in_float32(model)
         return Policy(model, self._tokenizer, asking.notation, bool(asking.thinking))
 
     def _answer_all(self, questions: list[Question]) -> Iterator[tuple[Question, Output]]:
@@ -122,6 +124,14 @@ class LocalModel:
                 prompt_tokens=len(tokens),
                 output_tokens=len(new),
             )
+
+
+def _keep_logits_in_float32(model: PreTrainedModel) -> None:
+    """bf16 rounds a logit to about an eighth, so close tools would tie and the first would win."""
+    head = model.get_output_embeddings()
+    for name, weight in list(head.named_parameters()):  # a copy, since the embeddings may share it
+        setattr(head, name, torch.nn.Parameter(weight.float()))
+    head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def _chosen(actions: ActionDistribution, prompt_tokens: int) -> Output:

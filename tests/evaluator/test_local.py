@@ -68,6 +68,21 @@ def test_batches_give_the_choices_of_single_prompts(demo, tmp_path, architecture
     assert len(set(one)) == 5
 
 
+def test_bf16_does_not_round_close_tools_into_a_tie(demo, tmp_path):
+    model = tiny.model(tie_word_embeddings=False)
+    with torch.no_grad():  # a real model's logits are large, and differ by little
+        model.get_input_embeddings().weight[:, 0] = 4
+        model.get_output_embeddings().weight[:, 0] = 64
+    model.save_pretrained(folder := tiny.save(tmp_path / "model"))
+    runs = (
+        run(demo, folder, tmp_path / precision, mode="choice", limit=8, precision=precision)[1]
+        for precision in ("fp32", "bf16")
+    )
+    exact, halved = ([row["twin_mass"] for row in rows if row["baseline"]] for rows in runs)
+    assert halved != exact
+    assert halved == pytest.approx(exact, rel=0.03, abs=0)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
 def test_greedy_replies_are_those_of_generate(tmp_path, architecture):
     dataset = build_records(tmp_path, [record(), record("Is it cold in Oslo, do you think?")])
