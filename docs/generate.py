@@ -4,6 +4,7 @@ A part stands between `<!-- generated: KIND ARGUMENT -->` and `<!-- end -->`. `_
 """
 
 import difflib
+import functools
 import importlib
 import inspect
 import random
@@ -18,7 +19,7 @@ import yaml
 from cipr.core import Sample, Tool, read_sample
 from cipr.core.jsontext import Json, spaced
 from cipr.evaluator import compare, exhibits
-from cipr.evaluator.comparison import Comparison
+from cipr.evaluator.comparison import Comparison, Row
 from cipr.evaluator.tables import percent
 from cipr.pipeline.manifest import DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
@@ -213,6 +214,7 @@ def _signature(tool: Tool) -> str:
     return f"{role}: {tool.name}({arguments}) {tool.description}".strip()
 
 
+@functools.cache
 def study(part: str) -> Comparison:
     """The study's kept runs, with the seeds of a method pooled."""
     arms = {arm: sorted(RESULTS.glob(f"{part}/{arm}*")) for arm in ("untrained", "standard", "multi", "cipr")}
@@ -222,13 +224,26 @@ def study(part: str) -> Comparison:
     return compare({arm: runs for arm, runs in arms.items() if runs}, against="multi")
 
 
-def _study(part: str) -> str:
+def _study(parts: str) -> str:
     """The unperturbed side and each type of perturbation, with the twins also pooled."""
-    comparison = study(part)
-    rows = (
-        row for row in comparison.rows["call"] if row.level != "overview" or row.name in ("original", "twins")
+    rows: dict[str, Row] = {}
+    for comparison in map(study, parts.split()):
+        for row in comparison.rows["call"]:
+            if row.level != "overview" or row.name in ("original", "twins"):
+                rows.setdefault(row.title, row)
+    return exhibits.accuracy_table(comparison, rows.values())
+
+
+def _seeds(part: str) -> str:
+    """Each run's own accuracy, which the intervals do not cover."""
+    rows = [row for row in study(part).rows["call"] if row.name in ("original", "twins")]
+    return _table(
+        ["Arm", *(row.name for row in rows)],
+        (
+            [f"`{arm}`", *(", ".join(f"{100 * own:.1f}" for own in row.scores[arm].runs) for row in rows)]
+            for arm in ("multi", "cipr")
+        ),
     )
-    return exhibits.accuracy_table(comparison, {row.title: row for row in rows}.values())
 
 
 def _tuning(_: str) -> str:
@@ -246,6 +261,7 @@ _KINDS: dict[str, Callable[[str], str]] = {
     "suites": _suites,
     "example": _example,
     "study": _study,
+    "seeds": _seeds,
     "tuning": _tuning,
 }
 
@@ -254,4 +270,4 @@ if __name__ == "__main__":
         if (new := regenerated(old := path.read_text(encoding="utf-8"))) != old:
             path.write_text(new, encoding="utf-8")
             print(f"Rewrote {path.name}")
-    CHART.write_text(exhibits.chart(study("test")), encoding="utf-8")
+    CHART.write_text(exhibits.chart(study("twins")), encoding="utf-8")

@@ -1,6 +1,6 @@
 # The robustness study of docs/study.md, run by `make study`. Every command resumes, and asks nothing twice.
 
-# On a CPU, two jobs of one thread get more done than one job of two.
+# Jobs run side by side, each on one core.
 export OMP_NUM_THREADS ?= 1
 
 OUT := out/study
@@ -8,15 +8,17 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for every cipr-train and every cipr-eval run.
 TRAIN :=
 EVAL :=
+# Of the test's runs. bf16 halves their time on a processor that has it, and is very slow on any other.
+PRECISION := $(if $(shell grep -s -m 1 avx512_bf16 /proc/cpuinfo),bf16,auto)
 
 # A run is named after its settings: the method, the learning rate, the KL's weight and the seed.
 TRIED := $(addsuffix _seed0, \
 	multi_lr2e-4 multi_lr4e-4 multi_lr8e-4 multi_lr1.6e-3 \
 	cipr_lr2e-4_kl0.03 cipr_lr2e-4_kl0.1 cipr_lr4e-4_kl0.1 cipr_lr8e-4_kl0.1)
-# The best of those on the validation split.
-MULTI := multi_lr4e-4
-CIPR := cipr_lr2e-4_kl0.1
-STANDARD := standard_lr4e-4
+# Chosen among those on the validation split.
+MULTI := multi_lr8e-4
+CIPR := cipr_lr4e-4_kl0.1
+STANDARD := standard_lr8e-4
 SEEDS := 0 1 2
 
 TESTED := untrained $(STANDARD)_seed0 $(foreach seed,$(SEEDS),$(MULTI)_seed$(seed) $(CIPR)_seed$(seed))
@@ -29,18 +31,21 @@ method = $(firstword $(subst _, ,$1))
 setting = $(patsubst $1%,%,$(filter $1%,$(subst _, ,$*)))
 model = $(if $(filter untrained,$*),$(MODEL) --notation compact,$(OUT)/models/$*)
 evaluate = cipr-eval run $(OUT)/data --model $(model) --out $(OUT)/$@ $(EVAL)
-pooled = $(subst $() ,$(comma),$(SEEDS:%=$(OUT)/test/$1_seed%))
+test = $(evaluate) --split test --precision $(PRECISION)
+pooled = $(subst $() ,$(comma),$(SEEDS:%=$(OUT)/$1/$2_seed%))
+compare = cipr-eval compare untrained=$(OUT)/$1/untrained standard=$(OUT)/$1/$(STANDARD)_seed0 \
+	multi=$(call pooled,$1,$(MULTI)) cipr=$(call pooled,$1,$(CIPR)) --against multi --markdown --chart $(OUT)/$1.svg
 
-STEPS := $(TRAINED:%=train/%) $(TRIED:%=validation/%) $(TESTED:%=test/%) $(GENERATED:%=generated/%)
+STEPS := $(TRAINED:%=train/%) $(TRIED:%=validation/%) \
+	$(TESTED:%=twins/%) $(TESTED:%=held-out/%) $(GENERATED:%=generated/%)
 .PHONY: all data keep train/untrained $(STEPS)
 
 all: $(STEPS)
 	cipr-eval compare $(foreach run,$(TRIED),$(run)=$(OUT)/validation/$(run)) > $(OUT)/validation.txt
 	cipr-eval compare $(foreach run,$(GENERATED),$(call method,$(run))=$(OUT)/generated/$(run)) \
 		--against multi > $(OUT)/generated.txt
-	cipr-eval compare untrained=$(OUT)/test/untrained standard=$(OUT)/test/$(STANDARD)_seed0 \
-		multi=$(call pooled,$(MULTI)) cipr=$(call pooled,$(CIPR)) \
-		--against multi --markdown --chart $(OUT)/chart.svg
+	$(call compare,held-out)
+	$(call compare,twins)
 
 data:
 	cipr-data fetch bfcl
@@ -66,9 +71,12 @@ $(TRAINED:%=train/%): train/%: data
 $(TRIED:%=validation/%): validation/%: train/%
 	$(evaluate) --mode choice --split validation --perturbation twins
 
-$(TESTED:%=test/%): test/%: train/%
-	$(evaluate) --mode choice --split test \
-		$(addprefix --perturbation ,twins twins-new-wording renaming typos-and-distractors cost-and-latency)
+$(TESTED:%=twins/%): twins/%: train/%
+	$(test) --mode choice --perturbation twins
+
+$(TESTED:%=held-out/%): held-out/%: train/%
+	$(test) --mode choice \
+		$(addprefix --perturbation ,twins-new-wording renaming typos-and-distractors cost-and-latency)
 
 $(GENERATED:%=generated/%): generated/%: train/%
-	$(evaluate) --split test --perturbation twins --max-new-tokens 192 --batch-size 16
+	$(test) --perturbation twins --max-new-tokens 192 --batch-size 16

@@ -173,7 +173,7 @@ def test_every_key_is_explained(kind, page, anchor):
 
 
 def test_the_chart_is_current():
-    assert GENERATOR["CHART"].read_text() == exhibits.chart(GENERATOR["study"]("test"))
+    assert GENERATOR["CHART"].read_text() == exhibits.chart(GENERATOR["study"]("twins"))
 
 
 def test_every_format_is_explained():

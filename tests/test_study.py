@@ -80,7 +80,7 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "| Interface | Turns | untrained | standard | multi | cipr | cipr vs multi |" in done.stdout
-    for name in ("twins-new-wording", "renaming", "typos", "distractors", "cost, cheap second", "latency"):
+    for name in ("twins", "twins-new-wording", "renaming", "typos", "distractors", "cost, cheap second"):
         assert f"\n| {name} |" in done.stdout
     saved = {
         path.parent.name.partition("_")[0]: json.loads(path.read_text())
@@ -91,17 +91,23 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
         "multi": ("multi", True),
         "cipr": ("cipr", True),
     }
-    assert (tmp_path / "out/study/chart.svg").is_file()
-    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 3
+    assert (tmp_path / "out/study/twins.svg").is_file()
+    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 3
 
 
 def test_the_chosen_settings_did_best_on_validation_and_are_the_defaults():
     runs = {run.name.removesuffix("_seed0"): run for run in ROOT.glob("study/results/validation/*")}
-    scores = line(compare(runs), "twins").scores
+    comparison = compare(runs)
+    original, twins = (
+        {run: score.accuracy.value for run, score in line(comparison, name).scores.items()}
+        for name in ("original", "twins")
+    )
     chosen = dict(re.findall(r"^(MULTI|CIPR) := (.*)", (ROOT / "study/study.mk").read_text(), re.MULTILINE))
-    tried = {method: [run for run in runs if run.startswith(method.lower())] for method in chosen}
-    assert len(tried["MULTI"]) == len(tried["CIPR"]) > 1
-    assert chosen == {m: max(own, key=lambda run: scores[run].accuracy.value) for m, own in tried.items()}
+    multi, cipr = ([run for run in runs if run.startswith(method)] for method in ("multi", "cipr"))
+    assert len(multi) == len(cipr) > 1
+    assert chosen["MULTI"] == max(multi, key=twins.get)
+    harmless = [run for run in cipr if original[run] >= original[chosen["MULTI"]] - 0.01]
+    assert chosen["CIPR"] == max(harmless, key=twins.get)
     defaults = Recipe(data="", model="")
     settings = re.fullmatch(r"cipr_lr(.*)_kl(.*)", chosen["CIPR"]).groups()
     assert (defaults.peak_rate, defaults.rescoring) == tuple(map(float, settings))

@@ -21,7 +21,7 @@ Method = Literal["standard", "multi", "cipr"]
 
 _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 # By algorithm. The supervised ones are the study's, which has a model of 135M parameters.
-_LEARNING_RATE = {"sft": 2e-4, "grpo": 2e-5}
+_LEARNING_RATE = {"sft": 4e-4, "grpo": 2e-5}
 _RESCORING_WEIGHT = {"sft": 0.1, "grpo": 0.02}
 _NEEDED = ("data", "model")
 _FREE_TO_CHANGE = frozenset(
@@ -53,7 +53,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     epochs: Annotated[Count | None, about("Passes over the data. Default: 1, or up to --max-steps.")] = None
     max_steps: Annotated[Count | None, about("Stop after this many steps.")] = None
     batch_size: Annotated[Count, about("Pairs in a step, over all processes.")] = 8
-    learning_rate: Annotated[_Weight | None, about("AdamW's peak. Default: 2e-4; 2e-5 for grpo.")] = None
+    learning_rate: Annotated[_Weight | None, about("AdamW's peak. Default: 4e-4; 2e-5 for grpo.")] = None
     warmup_steps: Annotated[int, Meta(ge=0), about("Steps over which the rate rises.")] = 0
     schedule: Annotated[Literal["constant", "linear", "cosine"], about("How it then decays.")] = "constant"
     weight_decay: Annotated[_Weight, about("AdamW's decay of the weights.")] = 0.0
