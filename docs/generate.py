@@ -19,7 +19,7 @@ import yaml
 from cipr.core import Sample, Tool, read_sample
 from cipr.core.jsontext import Json, spaced
 from cipr.evaluator import compare, exhibits
-from cipr.evaluator.comparison import Comparison, Row
+from cipr.evaluator.comparison import Comparison
 from cipr.evaluator.tables import percent
 from cipr.pipeline.manifest import DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
@@ -224,26 +224,13 @@ def study(part: str) -> Comparison:
     return compare({arm: runs for arm, runs in arms.items() if runs}, against="multi")
 
 
-def _study(parts: str) -> str:
+def _study(part: str) -> str:
     """The unperturbed side and each type of perturbation, with the twins also pooled."""
-    rows: dict[str, Row] = {}
-    for comparison in map(study, parts.split()):
-        for row in comparison.rows["call"]:
-            if row.level != "overview" or row.name in ("original", "twins"):
-                rows.setdefault(row.title, row)
-    return exhibits.accuracy_table(comparison, rows.values())
-
-
-def _seeds(part: str) -> str:
-    """Each run's own accuracy, which the intervals do not cover."""
-    rows = [row for row in study(part).rows["call"] if row.name in ("original", "twins")]
-    return _table(
-        ["Arm", *(row.name for row in rows)],
-        (
-            [f"`{arm}`", *(", ".join(f"{100 * own:.1f}" for own in row.scores[arm].runs) for row in rows)]
-            for arm in ("multi", "cipr")
-        ),
+    comparison = study(part)
+    rows = (
+        row for row in comparison.rows["call"] if row.level != "overview" or row.name in ("original", "twins")
     )
+    return exhibits.accuracy_table(comparison, {row.title: row for row in rows}.values())
 
 
 def _tuning(_: str) -> str:
@@ -261,7 +248,6 @@ _KINDS: dict[str, Callable[[str], str]] = {
     "suites": _suites,
     "example": _example,
     "study": _study,
-    "seeds": _seeds,
     "tuning": _tuning,
 }
 

@@ -22,8 +22,8 @@ STANDARD := standard_lr8e-4
 SEEDS := 0 1 2
 
 TESTED := untrained $(STANDARD)_seed0 $(foreach seed,$(SEEDS),$(MULTI)_seed$(seed) $(CIPR)_seed$(seed))
-# The untrained model answers in prose, at length.
-GENERATED := $(filter %_seed0,$(TESTED))
+# Generating is slow, so only the two methods that are compared do it.
+GENERATED := $(MULTI)_seed0 $(CIPR)_seed0
 TRAINED := $(filter-out untrained,$(sort $(TRIED) $(TESTED)))
 
 comma := ,

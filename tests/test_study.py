@@ -92,7 +92,7 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
         "cipr": ("cipr", True),
     }
     assert (tmp_path / "out/study/twins.svg").is_file()
-    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 3
+    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 2
 
 
 def test_the_chosen_settings_did_best_on_validation_and_are_the_defaults():
