@@ -233,6 +233,20 @@ def _study(part: str) -> str:
     return exhibits.accuracy_table(comparison, {row.title: row for row in rows}.values())
 
 
+def _seeds(_: str) -> str:
+    """Each run's own accuracy, since the intervals do not cover the choice of seeds."""
+    rows = [*study("twins").rows["call"][:2]]
+    rows += [
+        row for row in study("held-out").rows["call"] if row.name in ("twins-new-wording", "distractors")
+    ]
+    arms = ("multi", "cipr")
+    by_name = {
+        row.name: [", ".join(f"{100 * run:.1f}" for run in row.scores[arm].runs) for arm in arms]
+        for row in rows
+    }
+    return _table(["Interface", *arms], ([name, *cells] for name, cells in by_name.items()))
+
+
 def _tuning(_: str) -> str:
     rows = compare({run.name: run for run in sorted(RESULTS.glob("validation/*"))}).rows["call"][:2]
     return _table(
@@ -248,6 +262,7 @@ _KINDS: dict[str, Callable[[str], str]] = {
     "suites": _suites,
     "example": _example,
     "study": _study,
+    "seeds": _seeds,
     "tuning": _tuning,
 }
 
