@@ -71,17 +71,18 @@ class LocalModel:
 
     def _answer_all(self, questions: list[Question]) -> Iterator[tuple[Question, Output]]:
         """Prompts of like length go together, to spare padding."""
-        prompts = []
+        prompts, failures = [], []
         for question in questions:
             try:
                 prompts.append(self._encode(question))
             except CiprError as error:
-                yield question, Output(error=str(error))
+                failures.append((question, Output(error=str(error))))
         prompts.sort(key=lambda prompt: len(prompt.tokens))
         answer = self._choose if self._asking.mode == "choice" else self._generate
         for _, group in itertools.groupby(prompts, lambda prompt: prompt.room):
             while batch := list(itertools.islice(group, self._batch_size)):
                 yield from zip((prompt.question for prompt in batch), answer(batch), strict=True)
+        yield from failures  # last, since many errors before any answer stop the run
 
     def _encode(self, question: Question) -> _Prompt:
         request = question.request

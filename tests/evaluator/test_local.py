@@ -190,6 +190,13 @@ def test_a_prompt_too_long_is_an_error_and_not_a_wrong_answer(tmp_path, mode):
     assert (line(summary, "twins").turns, line(summary, "twins").errors) == (1, 1)
 
 
+def test_prompts_too_long_do_not_stop_a_run_that_has_others_to_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("cipr.evaluator.asking.HOPELESS", 2)
+    dataset = build_records(tmp_path, [record(), record("Oslo? " * 3000)])
+    summary, _ = run(dataset, tiny.save(tmp_path / "model"), tmp_path / "run", mode="choice")
+    assert (line(summary, "twins").turns, line(summary, "twins").errors) == (1, 1)
+
+
 def test_sampling_is_seeded(demo, tmp_path):
     model = tiny.save(tmp_path / "model")
     first, again, other = (
