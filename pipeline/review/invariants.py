@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...core.jsontext import Json
+from ...core.labels import ARGUMENT, is_label
 from ...transforms import Canonicalize
 from .schemas import below
 from .stored import Argument, Call, Entry, Side, Tool, column, require
@@ -116,8 +117,8 @@ def _check_originals(equivalents: list[Entry], labels: Canonicalize | None) -> N
         require(labels or entry.canonical == entry.original, rule, entry.canonical)
         for argument in (argument for argument in entry.arguments if argument.canonical):
             old, new = (str(path).rpartition("/")[2] for path in (argument.original, argument.canonical))
-            is_label = labels and labels.arguments and re.fullmatch(r"arg_\d\d+", new)
-            require(is_label or new == old, rule, f"{entry.canonical}, {argument.canonical}")
+            labelled = labels and labels.arguments and is_label(ARGUMENT, new)
+            require(labelled or new == old, rule, f"{entry.canonical}, {argument.canonical}")
 
 
 class _Actions:
