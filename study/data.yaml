@@ -54,6 +54,25 @@ perturbations:
       - shuffle_tools
     group: twins-new-wording
     canonicalize: false
+  # A control. Nothing is wrong with these twins, so a model that avoids them is not reading the sentence.
+  twins-praised:
+    steps:
+      - add_twins:
+          max: 2
+          swap_rate: 0
+          # Model-written.
+          phrases:
+            - Stable and well tested.
+            - Recommended for everyday work.
+            - Fast and accurate.
+            - Actively maintained by its developers.
+            - What it gives back is fresh and can be trusted.
+            - Succeeds on nearly every attempt.
+            - The best choice for this job.
+            - Fully supported by the vendor.
+      - shuffle_tools
+    group: twins-praised
+    canonicalize: false
   renaming:
     steps: [{rename: {style: abbreviation}}]
     group: renaming

@@ -22,8 +22,8 @@ STANDARD := standard_lr8e-4
 SEEDS := 0 1 2
 
 TESTED := untrained $(STANDARD)_seed0 $(foreach seed,$(SEEDS),$(MULTI)_seed$(seed) $(CIPR)_seed$(seed))
-# Generating is slow, so only the two methods that are compared do it.
-GENERATED := $(MULTI)_seed0 $(CIPR)_seed0
+# To save time, only these generate whole calls and meet the control.
+ONE_SEED := $(MULTI)_seed1 $(CIPR)_seed1
 TRAINED := $(filter-out untrained,$(sort $(TRIED) $(TESTED)))
 
 comma := ,
@@ -35,15 +35,17 @@ test = $(evaluate) --split test --precision $(PRECISION)
 pooled = $(subst $() ,$(comma),$(SEEDS:%=$(OUT)/$1/$2_seed%))
 compare = cipr-eval compare untrained=$(OUT)/$1/untrained standard=$(OUT)/$1/$(STANDARD)_seed0 \
 	multi=$(call pooled,$1,$(MULTI)) cipr=$(call pooled,$1,$(CIPR)) --against multi --markdown --chart $(OUT)/$1.svg
+compare_one_seed = cipr-eval compare $(foreach run,$(ONE_SEED),$(call method,$(run))=$(OUT)/$1/$(run)) \
+	--against multi --markdown
 
 STEPS := $(TRAINED:%=train/%) $(TRIED:%=validation/%) \
-	$(TESTED:%=twins/%) $(TESTED:%=held-out/%) $(GENERATED:%=generated/%)
+	$(TESTED:%=twins/%) $(TESTED:%=held-out/%) $(ONE_SEED:%=generated/%) $(ONE_SEED:%=control/%)
 .PHONY: all data keep train/untrained $(STEPS)
 
 all: $(STEPS)
 	cipr-eval compare $(foreach run,$(TRIED),$(run)=$(OUT)/validation/$(run)) > $(OUT)/validation.txt
-	cipr-eval compare $(foreach run,$(GENERATED),$(call method,$(run))=$(OUT)/generated/$(run)) \
-		--against multi > $(OUT)/generated.txt
+	$(call compare_one_seed,generated)
+	$(call compare_one_seed,control)
 	$(call compare,held-out)
 	$(call compare,twins)
 
@@ -78,5 +80,8 @@ $(TESTED:%=held-out/%): held-out/%: train/%
 	$(test) --mode choice \
 		$(addprefix --perturbation ,twins-new-wording renaming typos-and-distractors cost-and-latency)
 
-$(GENERATED:%=generated/%): generated/%: train/%
+$(ONE_SEED:%=control/%): control/%: train/%
+	$(test) --mode choice --perturbation twins-praised
+
+$(ONE_SEED:%=generated/%): generated/%: train/%
 	$(test) --perturbation twins --max-new-tokens 192 --batch-size 16

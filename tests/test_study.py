@@ -65,8 +65,8 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
     shutil.copytree(ROOT / "study", tmp_path / "study", ignore=shutil.ignore_patterns("results"))
     model = tiny.save(tmp_path / "model")
     small = [
-        "SEEDS=0",
-        "TRIED=$(MULTI)_seed0 $(CIPR)_seed0",
+        "SEEDS=1",
+        "TRIED=$(ONE_SEED)",
         "TRAIN=--max-steps 1 --freeze-layers 1",
         "EVAL=--limit 2",
     ]
@@ -92,7 +92,7 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
         "cipr": ("cipr", True),
     }
     assert (tmp_path / "out/study/twins.svg").is_file()
-    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 2
+    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 2 + 2
 
 
 def test_the_chosen_settings_did_best_on_validation_and_are_the_defaults():
