@@ -53,7 +53,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
     epochs: Annotated[Count | None, about("Passes over the data. Default: 1, or up to --max-steps.")] = None
     max_steps: Annotated[Count | None, about("Stop after this many steps.")] = None
     batch_size: Annotated[Count, about("Pairs in a step, over all processes.")] = 8
-    learning_rate: Annotated[_Weight | None, about("AdamW's peak. Default: 4e-4; 2e-5 for grpo.")] = None
+    learning_rate: Annotated[
+        _Weight | None, about("AdamW's peak. Lower it for a large model. Default: 4e-4; 2e-5 for grpo.")
+    ] = None
     warmup_steps: Annotated[int, Meta(ge=0), about("Steps over which the rate rises.")] = 0
     schedule: Annotated[Literal["constant", "linear", "cosine"], about("How it then decays.")] = "constant"
     weight_decay: Annotated[_Weight, about("AdamW's decay of the weights.")] = 0.0
