@@ -5,5 +5,5 @@ out: ../out/demo-model
 overwrite: true
 max_steps: 10
 batch_size: 2
-learning_rate: 1e-4  # the default is too high for so few steps with no warm-up
+learning_rate: 1e-4
 validation_size: 8
