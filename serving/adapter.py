@@ -65,6 +65,12 @@ class Exchange:
         arguments = {label: name for label, name in arguments.items() if label not in self._own_words}
         return replace_mentions(text, self._real_names, Names(arguments))
 
+    def relabel(self, call: Call, text: str) -> str:
+        """The text of arguments that did not parse, in the labels of the tool that this call goes to."""
+        tool = self.request.targets().get(call.target)
+        paths = tool.origin.arguments.items() if tool else ()
+        return replace_mentions(text, Names(unambiguous((source[-1], path[-1]) for path, source in paths)))
+
     def arguments_meant(self, reply: Message) -> dict[str, str]:
         """Real names by label, going by the tools that the reply calls, or else names, or else by all."""
         offered = self.request.tools

@@ -1,14 +1,11 @@
 """`refusal` and `reasoning_details`: texts beside a turn's own, which may name tools too."""
 
-from collections.abc import Callable
-
 from ..core.jsontext import Json
+from .parts import Reword
 
 ASIDES = ("refusal", "reasoning_details")
 
 _TEXT_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}  # by a detail's type
-
-Reword = Callable[[str], str]
 
 
 def asides_in(message: Json) -> Json:

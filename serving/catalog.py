@@ -8,11 +8,11 @@ import msgspec
 
 from ..core.chat import read_sample, write_tools
 from ..core.errors import CiprError
-from ..core.jsontext import Json, expect, loads
+from ..core.jsontext import MAX_DEPTH, Json, expect, loads
 from ..core.linking import link_calls
 from ..core.records import ArgumentPath, Message, Sample, Tool
 from ..core.renaming import rename
-from ..core.schema import outline, renamable
+from ..core.schema import declared, outline, renamable, rewrite
 from ..core.sharing import Pool, sharing
 from ..transforms import Canonicalize
 from .adapter import Exchange
@@ -45,7 +45,8 @@ class Catalog:
     """Gives what `Adapter.adapt` gives, at a cost that does not grow with the tools' schemas."""
 
     def __init__(self, text: bytes, options: Canonicalize | None) -> None:
-        listed = [expect(t, dict, f"tools[{n}]") for n, t in enumerate(expect(loads(text), list, "tools"))]
+        given = expect(loads(text, MAX_DEPTH - 1), list, "tools")
+        listed = [expect(tool, dict, f"tools[{n}]") for n, tool in enumerate(given)]
         if any(tool.get("type") == "custom" for tool in listed):
             raise CiprError("tools: a custom tool cannot be translated: declare it as a function")
         # The reader passes over a provider's tool, and counting it keeps the places in its errors right.
@@ -57,7 +58,7 @@ class Catalog:
         self.has_provider_tools = len(self.tools) < len(listed)
 
         written = iter(write_tools(self.tools))
-        self._written = [with_unread(t, next(written), _READ) if _is_function(t) else t for t in listed]
+        self._written = [_wire(t, next(written)) if _is_function(t) else t for t in listed]
         self.wire = msgspec.Raw(msgspec.json.encode(self._written))
         self.size = len(text) + len(self.wire)
 
@@ -125,6 +126,25 @@ def with_unread(given: Json, written: Json, read: Sequence[str]) -> Json:
     if "function" in written and isinstance(given.get("function"), dict):
         merged["function"] = with_unread(given["function"], written["function"], read)
     return merged
+
+
+def _wire(given: Json, written: Json) -> Json:
+    """A strict tool keeps to OpenAI's rules for its schema, which are narrower than JSON Schema's."""
+    tool = with_unread(given, written, _READ)
+    function = tool["function"]
+    if function.get("strict") or tool.get("strict"):
+        schema = rewrite(function["parameters"], _ref_alone)
+        if not declared(schema):
+            schema = {"required": [], "additionalProperties": False} | schema
+        tool["function"] = function | {"parameters": schema}
+    return tool
+
+
+def _ref_alone(node: Json, _: object) -> Json:
+    """Its description may be all that says what a label means, so it stays, one level up."""
+    if "$ref" not in node or len(node) == 1 or "anyOf" in node:
+        return node
+    return {"anyOf": [{"$ref": node.pop("$ref")}]} | node
 
 
 def _is_function(tool: Json) -> bool:

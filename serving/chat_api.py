@@ -7,8 +7,11 @@ from ..core.chat import read_messages, write_messages, write_tools
 from ..core.errors import CiprError
 from ..core.jsontext import Json, spaced
 from ..core.notations import Notation
-from ..core.notations.base import END_THINK, THINK
+from ..core.notations.base import split_reasoning
+from ..core.ordering import in_call_order
 from ..core.records import Message, Sample
+from .parts import texts_of
+from .replies import opened
 
 _LONGEST_NAME = 64
 _REFUSED = re.compile(r"[^a-zA-Z0-9_-]")
@@ -18,8 +21,8 @@ class ChatRequest:
     """With no notation, the endpoint is given the tools and parses the calls itself."""
 
     def __init__(self, request: Sample, notation: Notation | None, thinking: bool = False) -> None:
-        self._tools, self._notation = request.tools, notation
-        self._messages = [m if thinking else m.replace(reasoning="") for m in request.messages]
+        self._tools, self._notation, self._thinking = request.tools, notation, thinking
+        self._messages = [m if thinking else m.replace(reasoning="") for m in in_call_order(request.messages)]
         names = [tool.name for tool in request.tools] + [call.name for call in request.calls()]
         self._sent = {} if notation else api_names(names)
 
@@ -37,14 +40,12 @@ class ChatRequest:
     def parse(self, message: Json, ending: object) -> Message:
         """The turn in a message that has this `finish_reason`. Raises `CiprError` if it is malformed."""
         calls = {key: message.get(key) for key in ("tool_calls", "function_call")}
-        (reply,) = read_messages([{"role": "assistant", "content": _text(message), **calls}])
-        reasoning = reply.reasoning or str(message.get("reasoning_content") or message.get("reasoning") or "")
-        content = reply.content
-        if not reasoning and END_THINK in content:  # the prompt has opened it
-            reasoning, _, content = content.partition(END_THINK)
-        elif content.lstrip().startswith(THINK):  # never closed
-            reasoning, content = content, ""
-        reply = reply.replace(reasoning=reasoning.strip(), content=content.strip())
+        (reply,) = read_messages([{"role": "assistant", **calls}])
+        text, reasoning = _texts(message)
+        if not reasoning:
+            text = opened(text, self._notation, self._thinking, cut_off=ending == "length")
+        leading, text = split_reasoning(text)
+        reply = reply.replace(reasoning=reasoning.strip() or leading, content=text.strip())
         if self._notation and not reply.calls:  # some servers parse calls even when given no tools
             reply = self._notation.parse(reply.content, self._tools).replace(reasoning=reply.reasoning)
         if ending == "tool_calls" and not reply.calls:
@@ -61,14 +62,11 @@ class ChatRequest:
         return written
 
 
-def _text(message: Json) -> str:
-    """Of content in parts, only the text counts."""
+def _texts(message: Json) -> tuple[str, str]:
+    """Its content, and the reasoning that the endpoint has set apart."""
     content = message.get("content") or message.get("refusal") or ""
-    if not isinstance(content, list):
-        return str(content)
-    return "".join(
-        str(part.get("text", "")) for part in content if isinstance(part, dict) and part.get("type") == "text"
-    )
+    text, reasoning = texts_of(content, signed=True) if isinstance(content, list) else (str(content), "")
+    return text, str(message.get("reasoning_content") or message.get("reasoning") or reasoning)
 
 
 def api_names(names: Iterable[str]) -> dict[str, str]:

@@ -53,10 +53,11 @@ class Completion:
                 if index in self._calls_sent and index not in unfinished and not _says_more(choice):
                     continue
                 inbound = unfinished.get(index) or unfinished.setdefault(index, Inbound(self._request))
-                other = inbound.add(expect(choice.get("delta") or {}, dict, "delta"))
-                choice["delta"] = other | inbound.settled()
+                choice["delta"] = inbound.add(expect(choice.get("delta") or {}, dict, "delta"))
                 if choice.get("finish_reason"):
                     await self._finish_stream(unfinished.pop(index), choice, index)
+                else:
+                    choice["delta"] |= inbound.settled()
             yield dumps(chunk)
         else:
             if unfinished or not self._calls_sent:
@@ -75,8 +76,7 @@ class Completion:
         delta, sent = choice["delta"], self._calls_sent.get(index, 0)
         if calls := rest.pop("tool_calls", []):
             delta["tool_calls"] = [{"index": place} | call for place, call in enumerate(calls, sent)]
-        delta |= {key: rest.pop(key) for key in ASIDES if key in rest}
-        delta |= {key: expect(delta.get(key, ""), str, key) + text for key, text in rest.items()}
+        delta |= rest
         self._calls_sent[index] = sent + len(calls)
 
     async def _finish(self, inbound: Inbound, choice: Json, ask: Ask | None) -> Json:

@@ -1,23 +1,17 @@
-"""Text that is still arriving: how much of it can be read, and restored, without waiting for the rest."""
+"""Text that is still arriving: how much of it can be restored without waiting for the rest."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from ..core.errors import CiprError
 from ..core.labels import ARGUMENT, TOOL
-from ..core.notations import Notation
-from ..core.notations.base import END_THINK, THINK
-from ..core.records import Message, Tool
+from ..core.records import Message
 from .adapter import Exchange
-from .faults import Garbled
 
 _LOOK_BACK = 256  # more than a label, a tag or a tool's name, with what decides its meaning
 _BEGINNINGS = "|".join(f"{stem}_"[:n] for stem in (TOOL, ARGUMENT) for n in range(1, len(stem) + 2))
 # The next character may still lengthen a label, or make it part of another word.
 _OPEN_LABEL = re.compile(rf"(?:(?:{TOOL}|{ARGUMENT})_\d+\.?)*(?:{_BEGINNINGS})?\Z")
 _ARGUMENT_LABEL = re.compile(rf"(?<![^\W_nrt]){ARGUMENT}_\d\d+", re.ASCII)
-_OPEN_TAG = re.compile(r"(?:</?\w*)?\Z")
-_OPEN_TAG_OR_LIST = re.compile(r"""(?:</?\w*|\[\s*(?:[\w.\-]*|["'].*))?\Z""")
 
 
 class Flow:
@@ -32,13 +26,13 @@ class Flow:
         """Labels of arguments repeat in every tool. Unless the tools named so far agree on one, it waits."""
         if self._is_waiting:
             return ""
-        end, arguments = len(text) if is_over else _open_from(_OPEN_LABEL, text, self._done), {}
+        end, arguments = len(text) if is_over else open_from(_OPEN_LABEL, text, self._done), {}
         for label in _ARGUMENT_LABEL.finditer(text, self._done, end):
             meant = self._exchange.arguments_meant(Message("assistant", text[: label.start()]))
             if label[0] in meant:
                 arguments[label[0]] = meant[label[0]]
             elif self._is_offered(label[0]):
-                end, self._is_waiting = _open_from(_OPEN_LABEL, text[: label.start()], self._done), True
+                end, self._is_waiting = open_from(_OPEN_LABEL, text[: label.start()], self._done), True
                 break
         return self.rest(text[:end], arguments)
 
@@ -55,43 +49,7 @@ class Flow:
         return any(path[-1] == label != source[-1] for path, source in paths)
 
 
-def read_so_far(text: str, notation: Notation, thinking: bool) -> Message:
-    """Reasoning and content that `read_whole` will begin with, whatever follows."""
-    text = _opened(text, thinking)
-    if thinking and not text.lstrip().startswith(THINK):
-        return Message("assistant")  # a closing tag may yet turn it all into reasoning
-    if (end := _first_call(text, notation)) < 0:
-        end = _open_from(_OPEN_TAG_OR_LIST if notation.opener == "[" else _OPEN_TAG, text)
-    return notation.parse(text[:end])
-
-
-def read_whole(
-    text: str, notation: Notation, thinking: bool, tools: Sequence[Tool]
-) -> tuple[Message, Garbled | None]:
-    """The turn. If its calls do not parse, or no tool may be called, it is what comes before them."""
-    text = _opened(text, thinking)
-    start, cause = _first_call(text, notation), "no tool is on offer"
-    try:
-        if tools or start < 0:
-            return notation.parse(text, tools), None
-    except CiprError as error:
-        cause = str(error)
-    return notation.parse(text[:start]), Garbled(text[start:].strip(), cause)
-
-
-def _opened(text: str, thinking: bool) -> str:
-    """Some chat templates open the reasoning in the prompt."""
-    return THINK + text if thinking and END_THINK in text and not text.lstrip().startswith(THINK) else text
-
-
-def _first_call(text: str, notation: Notation) -> int:
-    """Where it opens, or -1. Reasoning may quote any tag."""
-    if not text.lstrip().startswith(THINK):
-        return notation.find_calls(text, 0)
-    end = text.find(END_THINK)
-    return -1 if end < 0 else notation.find_calls(text, end + len(END_THINK))
-
-
-def _open_from(ending: re.Pattern[str], text: str, start: int = 0) -> int:
+def open_from(ending: re.Pattern[str], text: str, start: int = 0) -> int:
+    """Where the `ending` begins that more text may still change."""
     found = ending.search(text, max(start, len(text) - _LOOK_BACK))
     return found.start() if found else len(text)

@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 
 from ..core.chat import read_messages, write_messages
-from ..core.errors import CiprError
-from ..core.jsontext import Json, expect, loads, spaced, wrong_kind
-from ..core.records import Message, Tool
+from ..core.errors import CiprError, OverLimit
+from ..core.jsontext import MAX_DEPTH, Json, expect, loads, spaced, wrong_kind
+from ..core.notations.base import Unparsed, write_arguments
+from ..core.ordering import call_order
+from ..core.records import Call, Message, Tool
 from .asides import asides_in, reworded
 from .catalog import Catalog, with_unread
+from .parts import is_reasoning, reworded_parts, texts_of
 from .repair import Followup
 from .settings import Prompting
 
@@ -28,9 +31,21 @@ def read_fields(body: bytes) -> Fields:
         fields = msgspec.json.decode(body, type=Fields)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         raise wrong_kind(loads(body), dict, "the request") from None  # unless `loads` says what is wrong
+    for key in fields.keys() - {"tools"}:
+        _check_depth(bytes(fields[key]))
     if field(fields, "functions"):
         raise CiprError("`functions` is the deprecated form of `tools`, and is not translated: send `tools`")
     return fields
+
+
+def _check_depth(text: bytes) -> None:
+    try:
+        if text.count(b"[") + text.count(b"{") >= MAX_DEPTH:
+            loads(text, MAX_DEPTH - 1)
+    except OverLimit:
+        raise
+    except CiprError:
+        pass  # such as a number out of range: it is the upstream's to judge, unless we read the field
 
 
 def field(fields: Fields, key: str) -> Any:
@@ -49,12 +64,14 @@ class Outbound:
             raise CiprError("tools: only functions can be put in the prompt")
         listed = expect(field(fields, "messages"), list, "messages")
         self._given = [expect(message, dict, f"messages[{n}]") for n, message in enumerate(listed)]
-        self._real = read_messages(self._given if self.notation else list(map(_readable, self._given)))
+        self._real = read_messages([_readable(given, bool(self.notation)) for given in self._given])
         self.exchange = catalog.adapt(self._real)
         self.callable: Sequence[Tool] = catalog.tools
         self.must_call = False
         self._choice = self._choose(field(fields, "tool_choice"))
         self.one_call = field(fields, "parallel_tool_calls") is False
+        self._switches = self._template_switches()
+        self.expects_reasoning = self._switches.get("enable_thinking") is True
         self.body = self._body(self._fields, (), self.callable, self._catalog.wire, self._choice)
 
     def followup_body(self, followup: Followup) -> bytes:
@@ -72,14 +89,19 @@ class Outbound:
         body: Json = {k: v for k, v in fields.items() if k != "tool_choice"}
         if self.notation:
             body = {key: value for key, value in body.items() if key not in _ABOUT_TOOLS}
-            body["messages"] = self.notation.render([*messages, *more], tools)
+            shown = map(self._with_garbled_calls, self._given, messages)
+            body["messages"] = self.notation.render([*shown, *more], tools)
         else:
-            body["messages"] = [*map(self._wire, self._given, self._real, messages), *write_messages(more)]
+            written = list(map(self._wire, self._given, self._real, messages))
+            body["messages"] = [*(written[place] for place in call_order(messages)), *write_messages(more)]
             body |= {"tools": wire} | ({} if choice is None else {"tool_choice": choice})
         if self.thinking is not None:
-            own = expect(field(fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
-            body["chat_template_kwargs"] = {"enable_thinking": self.thinking} | own
+            body["chat_template_kwargs"] = self._switches
         return msgspec.json.encode(body)
+
+    def _template_switches(self) -> Json:
+        own = expect(field(self._fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+        return {"enable_thinking": self.thinking} | own
 
     def _choose(self, choice: Any) -> Any:
         """`tool_choice` in the model's names."""
@@ -113,39 +135,55 @@ class Outbound:
         return choice | {"function": choice["function"] | {"name": tools[0].name}} if tools else choice
 
     def _wire(self, given: Json, real: Message, message: Message) -> Json:
-        calls = tuple(call.replace(arguments=spaced(call.arguments)) for call in message.calls)
+        def as_content(text: str) -> str:
+            return self._shown(real.replace(content=text)).content
+
+        def as_reasoning(text: str) -> str:
+            return self._shown(real.replace(reasoning=text)).reasoning
+
+        calls = tuple(
+            call.replace(arguments=write_arguments(call, spaced))
+            for call in self._with_garbled_calls(given, message).calls
+        )
         (written,) = write_messages([message.replace(calls=calls, reasoning="", weight=1)])
         if message.reasoning:
             written |= dict.fromkeys([k for k in REASONING if k in given] or REASONING[:1], message.reasoning)
         if _has_rich_parts(given):
-            written["content"] = [self._part(part, message) for part in given["content"]]
+            # A stream's reasoning has gone out in real names before its signature came.
+            written["content"] = reworded_parts(given["content"], as_content, as_reasoning, signed=True)
         if calls and isinstance(given.get("tool_calls"), list):
             for place, call in enumerate(given["tool_calls"]):
                 sent = with_unread(expect(call, dict, "a call"), written["tool_calls"][place], _READ_OF_CALL)
-                if _is_garbled(call):
-                    sent["function"]["arguments"] = call["function"]["arguments"]
                 written["tool_calls"][place] = sent
-        asides = reworded(
-            asides_in(given),
-            lambda text: self._shown(real.replace(content=text)).content,
-            lambda text: self._shown(real.replace(reasoning=text)).reasoning,
-        )
+        asides = reworded(asides_in(given), as_content, as_reasoning)
         return with_unread(given, written, _READ_OF_MESSAGE) | asides
 
-    def _part(self, part: Json, message: Message) -> Json:
-        if not isinstance(part.get("text"), str):
-            return part
-        return part | {"text": self._shown(Message(message.role, part["text"])).content}
+    def _with_garbled_calls(self, given: Json, message: Message) -> Message:
+        """Arguments that are not JSON are shown as the model wrote them, so that it can do better."""
+
+        def shown(call: Call, own: Any) -> Call:
+            if not _is_garbled(own):
+                return call
+            return call.replace(arguments=Unparsed(self.exchange.relabel(call, own["function"]["arguments"])))
+
+        if not (message.calls and isinstance(listed := given.get("tool_calls"), list)):
+            return message
+        return message.replace(calls=(*map(shown, message.calls, listed), *message.calls[len(listed) :]))
 
     def _shown(self, message: Message) -> Message:
         (shown,) = self._catalog.adapt([message]).request.messages
         return shown
 
 
-def _readable(message: Json) -> Json:
-    """Less what a sample cannot hold, which `_wire` puts back: images, and arguments that are not JSON."""
+def _readable(message: Json, in_notation: bool) -> Json:
+    """Less what a sample cannot hold, and is put back later: images, and arguments that are not JSON."""
     if _has_rich_parts(message):
-        message = message | {"content": [part for part in message["content"] if part["type"] == "text"]}
+        parts = message["content"]
+        if not in_notation:
+            message = message | {"content": [part for part in parts if part["type"] == "text"]}
+        elif any(map(is_reasoning, parts)):
+            rest, (_, reasoning) = [p for p in parts if not is_reasoning(p)], texts_of(parts, signed=True)
+            message = {REASONING[0]: reasoning} | message | {"content": rest}
     if isinstance(calls := message.get("tool_calls"), list):
         bare = [c | {"function": c["function"] | {"arguments": {}}} if _is_garbled(c) else c for c in calls]
         message = message | {"tool_calls": bare}

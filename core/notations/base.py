@@ -2,15 +2,23 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..chat import write_tools
 from ..errors import CiprError
 from ..jsontext import Json, expect, spaced
+from ..ordering import in_call_order
 from ..records import Call, Message, Tool
 
 THINK, END_THINK = "<think>", "</think>"
 _SPACE = re.compile(r"\s*")
+
+
+class Unparsed(dict[str, object]):
+    """No arguments, but the text of some that did not parse. A notation shows it in their place."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 class Syntax(ABC):
@@ -33,7 +41,7 @@ class Syntax(ABC):
 
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> Message:
         """The assistant turn in a model's output. Raises `CiprError` if a call in it is malformed."""
-        reasoning, text = _split_reasoning(text)
+        reasoning, text = split_reasoning(text)
         calls: list[Call] = []
         prose, done = [], 0
         while (start := self.find_calls(text, done)) >= 0:
@@ -68,7 +76,7 @@ class Notation(Syntax):
         if chat and messages and messages[0].role == "system":
             chat[0]["content"] = f"{messages[0].content}\n\n{chat[0]['content']}"
             messages = messages[1:]
-        for message in messages:
+        for message in in_call_order(messages):
             role, text = message.role, message.content
             if role == "assistant":
                 text = self.write_turn(message.replace(reasoning=""))
@@ -81,11 +89,19 @@ class Notation(Syntax):
         return chat
 
 
+def write_arguments(call: Call, write: Callable[[Json], str]) -> str:
+    return call.arguments.text if isinstance(call.arguments, Unparsed) else write(call.arguments)
+
+
+def write_json_call(call: Call, key: str) -> str:
+    return f'{{"name": {spaced(call.name)}, "{key}": {write_arguments(call, spaced)}}}'
+
+
 def write_reasoning(reasoning: str) -> str:
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
 
 
-def _split_reasoning(text: str) -> tuple[str, str]:
+def split_reasoning(text: str) -> tuple[str, str]:
     """Reasoning, which may quote any other tag, and the rest."""
     if not text.lstrip().startswith(THINK):
         return "", text

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..jsontext import loads_at, spaced
+from ..jsontext import loads_at
 from ..records import Call, Tool
-from .base import Notation, after, json_call
+from .base import Notation, after, json_call, write_json_call
 
 
 class Hermes(Notation):
@@ -13,7 +13,7 @@ class Hermes(Notation):
     how_to_call = 'Write each call as <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
 
     def write_calls(self, calls: Sequence[Call]) -> str:
-        bodies = (spaced({"name": call.name, "arguments": call.arguments}) for call in calls)
+        bodies = (write_json_call(call, "arguments") for call in calls)
         return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
 
     def read_calls(self, text: str, start: int, tools: Sequence[Tool]) -> tuple[list[Call], int]:

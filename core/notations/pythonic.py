@@ -11,7 +11,7 @@ from ..errors import CiprError
 from ..jsontext import Json
 from ..literals import python_value
 from ..records import Call, Tool
-from .base import Notation, after, skip_space
+from .base import Notation, after, skip_space, write_arguments
 
 _BARE = r"[\w.\-]+"
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
@@ -29,11 +29,11 @@ class Pythonic(Notation):
         return name if re.fullmatch(_BARE, name) else repr(name)
 
     def write_calls(self, calls: Sequence[Call]) -> str:
-        def written(call: Call) -> str:
-            arguments = ", ".join(f"{self.spell(key)}={value!r}" for key, value in call.arguments.items())
-            return f"{self.spell(call.name)}({arguments})"
+        def keywords(arguments: Json) -> str:
+            return ", ".join(f"{self.spell(key)}={value!r}" for key, value in arguments.items())
 
-        return f"[{', '.join(map(written, calls))}]"
+        written = (f"{self.spell(call.name)}({write_arguments(call, keywords)})" for call in calls)
+        return f"[{', '.join(written)}]"
 
     def find_calls(self, text: str, start: int) -> int:
         """Prose has brackets too: calls begin a line, with a name and a parenthesis."""

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CiprError
-from ..jsontext import loads, spaced
+from ..jsontext import Json, loads, spaced
 from ..records import Call, Tool
 from ..schema import type_names, walk
-from .base import Notation, after
+from .base import Notation, after, write_arguments
 
 _FUNCTION = re.compile(r"\s*<function=([^\n]*?)>(?=\s*<(?:parameter=|/function>))")
 _PARAMETER = re.compile(
@@ -16,6 +16,15 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _CONSTANTS = {"True": True, "False": False, "None": None}
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 
 
 class QwenXml(Notation):
@@ -32,34 +41,47 @@ class QwenXml(Notation):
     def write_calls(self, calls: Sequence[Call]) -> str:
         lines = []
         for call in calls:
-            lines += ["<tool_call>", f"<function={call.name}>"]
-            for key, value in call.arguments.items():
-                text = spaced(value) if isinstance(value, dict | list) else str(value)
-                lines += [f"<parameter={key}>", text, "</parameter>"]
-            lines += ["</function>", "</tool_call>"]
-        return "\n".join(lines)
+            parameters = write_arguments(call, _parameters)
+            lines += ["<tool_call>", f"<function={call.name}>", parameters, "</function>", "</tool_call>"]
+        return "\n".join(filter(None, lines))
 
     def read_calls(self, text: str, start: int, tools: Sequence[Tool]) -> tuple[list[Call], int]:
         function = _FUNCTION.match(text, start + len(self.opener))
         if not function:
             raise CiprError("malformed call: expected <function=NAME>")
         schema = next((tool.parameters for tool in tools if tool.name == function[1]), {})
+        members = [node["properties"] for node, path in walk(schema) if path == () and "properties" in node]
         arguments, end = {}, function.end()
         while parameter := _PARAMETER.match(text, end):
             key, end = parameter[1], parameter.end()
-            types = {name for node, path in walk(schema) if path == (key,) for name in type_names(node)}
+            types = {name for properties in members for name in _types(properties.get(key))}
             arguments[key] = _value(parameter[2], types)
         return [Call(function[1], arguments)], after("</tool_call>", text, after("</function>", text, end))
 
 
+def _parameters(arguments: Json) -> str:
+    texts = {key: spaced(v) if isinstance(v, dict | list) else str(v) for key, v in arguments.items()}
+    return "\n".join(f"<parameter={key}>\n{text}\n</parameter>" for key, text in texts.items())
+
+
+def _types(schema: Any) -> set[str]:
+    """Those that a schema names for the value itself, or that its listed values have."""
+    if not isinstance(schema, dict):
+        return set()
+    listed = [schema["const"]] if "const" in schema else schema.get("enum", ())
+    types = {*type_names(schema), *(_TYPES[type(value)] for value in listed)}
+    if schema.get("nullable") is True:
+        types.add("null")
+    branches = (branch for keyword in ("anyOf", "oneOf", "allOf") for branch in schema.get(keyword, ()))
+    return types.union(*map(_types, branches))
+
+
 def _value(text: str, types: set[str]) -> Any:
-    """Strings are not quoted, so only the schema tells "7" from 7."""
-    if text == "None" and "null" in types:
-        return None
-    if types - {"null"} == {"string"}:
-        return text
+    """Strings are not quoted, so only the schema tells "7" from 7, and "null" from null."""
     try:
         value = _CONSTANTS[text] if text in _CONSTANTS else loads(text)
     except CiprError:
         return text
-    return text if isinstance(value, str) else value
+    kind = _TYPES[type(value)]
+    is_allowed = kind in types or (kind == "integer" and "number" in types)
+    return value if kind != "string" and (is_allowed or "string" not in types) else text

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..errors import CiprError
 from ..jsontext import Json, loads, loads_at, spaced
+from ..ordering import in_call_order
 from ..records import Call, Message, Tool
-from .base import END_THINK, THINK, Notation, json_call, skip_space
+from .base import END_THINK, THINK, Notation, json_call, skip_space, write_json_call
 
 TOOLS_HEADING = "**Available Tools**"
 HISTORY_HEADING = "**Dialogue Records History**"
@@ -30,7 +31,7 @@ class ToolRL(Notation):
         return "\n".join((TOOLS_HEADING, *listed, "", self.how_to_call))
 
     def write_calls(self, calls: Sequence[Call]) -> str:
-        lines = (spaced({"name": call.name, "parameters": call.arguments}) for call in calls)
+        lines = (write_json_call(call, "parameters") for call in calls)
         return "\n".join(("<tool_call>", *lines, "</tool_call>"))
 
     def write_turn(self, message: Message) -> str:
@@ -46,7 +47,7 @@ class ToolRL(Notation):
         system = [message.content for message in messages if message.role == "system"]
         names = {call.id: call.name for message in messages for call in message.calls}
         history = HISTORY_HEADING
-        for role, group in itertools.groupby(messages, lambda message: message.role):
+        for role, group in itertools.groupby(in_call_order(messages), lambda message: message.role):
             if role == "tool":
                 history += f"\n<obs> {spaced(_observations(group, names))} </obs>"
             elif role != "system":

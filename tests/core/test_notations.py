@@ -154,3 +154,41 @@ def test_compact_visits_each_level_once():
     for _ in range(60):
         schema = {"properties": {"a": schema}}
     assert NOTATIONS["compact"].instructions([Tool("f", "", schema)]).count("a?") == 60
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["null", "string"]}, "null", None),
+        ({"type": ["null", "string"]}, "None", None),
+        ({"type": ["null", "string"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"enum": ["low", None]}, "null", None),
+        ({"enum": ["1", "null"]}, "null", "null"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "number"]}, "null", "null"),
+        ({"type": ["string", "number"]}, "true", "true"),
+        ({"type": ["string", "number"]}, "3", 3),
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "null"}}]}, "null", "null"),
+        ({"type": "array", "items": {"type": "string"}}, "null", None),
+        (True, "false", False),
+    ],
+)
+def test_qwen_xml_reads_a_value_as_its_schema_allows(schema, text, value):
+    said = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    (made,) = NOTATIONS["qwen-xml"].parse(said, [Tool("f", "", obj({"x": schema}))]).calls
+    assert json.dumps(made.arguments) == json.dumps({"x": value})
+
+
+@each_notation
+def test_results_are_shown_in_the_order_of_their_calls(notation):
+    def rendered(order):
+        calls = (call("get_weather", city=city) | {"id": city} for city in ("Bern", "Lima", "Oslo"))
+        results = ({"role": "tool", "tool_call_id": city, "content": f"{city} is dry"} for city in order)
+        made = sample(messages=[user("Rain?"), assistant(*calls), *results])
+        return str(notation.render(made.messages, made.tools))
+
+    shown = rendered(["Oslo", "Bern", "Lima"])
+    assert shown.index("Bern is dry") < shown.index("Lima is dry") < shown.index("Oslo is dry")
+    assert shown == rendered(["Bern", "Lima", "Oslo"])

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from cipr.core import NOTATIONS, Message
 from cipr.serving import Adapter
-from cipr.serving.flow import Flow, read_so_far, read_whole
+from cipr.serving.flow import Flow
+from cipr.serving.replies import opened, read_so_far, read_whole
 from helpers import call, reply, sample, text, tool, user
 from scripted import chunk, completion
 
@@ -164,10 +165,13 @@ def test_text_comes_back_the_same_however_it_arrives(parts):
 def test_nothing_is_given_out_that_the_whole_text_would_take_back(notation, data, thinking):
     tags = ["<think>", "</think>", "<response>", "</response>", "<tool_call>", "[f(", *"a \n<["]
     said = "".join(data.draw(st.lists(st.sampled_from([*tags, notation.write_turn(reply(call("f")))]))))
-    whole, _ = read_whole(said, notation, thinking, EXCHANGE.request.tools)
+    text = opened(said, notation, thinking)
+    whole, _ = read_whole(text, notation, EXCHANGE.request.tools)
     for n in range(len(said) + 1):
         early = read_so_far(said[:n], notation, thinking)
-        assert whole.content.startswith(early.content) and whole.reasoning.startswith(early.reasoning)
+        assert whole.reasoning.startswith(early.reasoning)
+        if thinking or early.reasoning or text == said:  # or else nothing has told of the reasoning yet
+            assert whole.content.startswith(early.content)
 
 
 def test_reasoning_that_the_prompt_opened(serve):

@@ -1,0 +1,32 @@
+"""Putting results in the order of their calls.
+
+Calls that run side by side finish in any order. Most prompts show no ids, so only its place says which call
+a result answers.
+"""
+
+from collections.abc import Sequence
+
+from .records import Message
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    return [messages[place] for place in call_order(messages)]
+
+
+def call_order(messages: Sequence[Message]) -> list[int]:
+    """The messages' places. The results between two assistant turns change places, and nothing else moves."""
+    waiting: dict[str | None, list[tuple[int, int]]] = {}  # by id, which several calls may bear
+    rounds: list[dict[int, tuple[int, int]]] = [{}]  # for each result's place, that of its call
+    for place, message in enumerate(messages):
+        if message.role == "assistant":
+            rounds.append({})
+            waiting |= {call.id: [] for call in message.calls}
+            for number, call in enumerate(message.calls):
+                waiting[call.id].append((place, number))
+        elif message.role == "tool" and (calls := waiting.get(message.call_id)):
+            rounds[-1][place] = calls.pop(0) if len(calls) > 1 else calls[0]
+    order = list(range(len(messages)))
+    for results in rounds:
+        for place, result in zip(results, sorted(results, key=results.__getitem__), strict=True):
+            order[place] = result
+    return order
