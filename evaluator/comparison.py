@@ -12,7 +12,7 @@ from ..support.tables import Table
 from .folder import RunInfo
 from .layout import LEVELS, TURNS, Level, Line, lines
 from .results import Result, read_results
-from .selection import Perturbation
+from .selection import ORIGINAL, Perturbation
 from .statistics import Estimate, Observations, difference, mcnemar, proportion
 from .tables import LEGEND, TITLES, percent, words
 
@@ -107,7 +107,8 @@ def compare(arms: Mapping[str, Sequence[str | Path] | str | Path], against: str 
 
 
 def _shared_perturbations(infos: Mapping[Path, RunInfo]) -> list[Perturbation]:
-    (first, model), *_ = infos.items()
+    """Their unperturbed sides are named by a run that tells real names from canonical ones, if any does."""
+    first, model = max(infos.items(), key=lambda each: each[1].has_real_original)
     shared = model.selection.perturbations
     for folder, info in infos.items():
         if info.command != "run":
@@ -126,9 +127,11 @@ def _shared_perturbations(infos: Mapping[Path, RunInfo]) -> list[Perturbation]:
 
 
 def _read(folder: Path, info: RunInfo, shared: list[Perturbation]) -> Run:
-    """Under the first run's names. What an unperturbed side is called depends on what else a run covered."""
+    """Under the shared names. Runs may call one unperturbed side differently, so it is found by its use."""
     own = {each.name: each.baseline for each in info.selection.perturbations}
     wanted = {each.name: each.name for each in shared}
+    if info.has_real_original:
+        wanted[ORIGINAL] = ORIGINAL
     for each in sorted(shared, key=lambda each: own[each.name], reverse=True):
         wanted[each.baseline] = own[each.name]
     results: dict[str, list[Result]] = {}

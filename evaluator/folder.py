@@ -22,7 +22,7 @@ from .selection import Selection
 from .settings import Mode
 from .trials import Question
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN, OUTPUTS = "run.json", "outputs.jsonl"
 RESULTS, SUMMARY, REPORT = "results.parquet", "summary.json", "report.html"  # made from those two
 _LOCK = ".lock"
@@ -66,10 +66,24 @@ class RunInfo(Struct, frozen=True, kw_only=True):
             raise CiprError(f"{folder} has no {RUN}: give a folder that `cipr-eval run` wrote")
         return read_versioned(folder / RUN, cls, FORMAT_VERSION)
 
+    @property
+    def has_real_original(self) -> bool:
+        """In version 1, `original` is the first unperturbed side that the run had, which may be canonical."""
+        return self.format_version > 1
+
     def dataset(self, folder: Path) -> Dataset:
         """That of the run in `folder`."""
         place = self.selection.folder
         return Dataset(place if is_url(place) else folder / place)
+
+
+class _Stored(Struct):
+    asking: Asking
+
+
+def stored_asking(path: Path) -> Asking | None:
+    """From a run's or a certification's settings, if they are there."""
+    return read_versioned(path, _Stored, FORMAT_VERSION).asking if path.is_file() else None
 
 
 def place_of(dataset: Dataset, folder: Path) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .selection import IN_DISTRIBUTION, Perturbation
+from .selection import IN_DISTRIBUTION, ORIGINAL, Perturbation
 
 Level = Literal["overview", "type", "order"]
 LEVELS: dict[Level, str] = {"overview": "", "type": ", by type", "order": ", by the order of the tools"}
@@ -25,8 +25,9 @@ def lines(perturbations: Sequence[Perturbation]) -> list[Line]:
         groups.setdefault(each.group, []).append(each.name)
         types.setdefault(each.type, []).append(each.name)
     seen = groups.pop(None, None)
+    unperturbed = sorted({ORIGINAL, *(each.baseline for each in perturbations)})
     return [
-        *(Line("overview", name, [[name]]) for name in sorted({each.baseline for each in perturbations})),
+        *(Line("overview", name, [[name]]) for name in unperturbed),
         *([Line("overview", IN_DISTRIBUTION, [seen])] if seen else []),
         *(Line("overview", str(group), [names]) for group, names in groups.items()),
         *([Line("overview", MEAN, list(groups.values()))] if groups else []),

@@ -19,7 +19,7 @@ from ..support.console import counted, inform, warn
 from ..support.lazy import require_extra
 from ..support.model_info import FILE, ModelInfo, notation_in_force, thinking_in_force
 from ..transforms import Canonicalize
-from .folder import Asking, RunInfo, place_of
+from .folder import RUN, Asking, RunInfo, place_of, stored_asking
 from .outputs import Output, Respondent
 from .remote import RemoteModel, api_key
 from .selection import select
@@ -35,7 +35,10 @@ class Preparation(NamedTuple):
     respondent: Respondent
 
 
-def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent | None) -> Preparation:
+def prepare(
+    settings: Evaluation, command: Literal["run", "audit"], agent: Agent | None, stored: str = RUN
+) -> Preparation:
+    """`stored` is the file in which the folder keeps its settings."""
     if agent and (settings.endpoint or settings.mode == "choice"):
         raise CiprError("an agent answers by itself: leave out `endpoint` and `mode`")
     if settings.repair and command != "run":
@@ -63,11 +66,13 @@ def prepare(settings: Evaluation, command: Literal["run", "audit"], agent: Agent
         from ..trainer.pretrained import identify
         from .local import LocalModel, choose_precision
 
+        # Under `auto`, a run goes on in its own precision, whatever this machine would take.
+        earlier = stored_asking(Path(settings.out) / stored) if settings.precision == "auto" else None
         asking = structs.replace(
             asking,
             weights=identify(settings.model),
             thinking=bool(asking.thinking),
-            precision=choose_precision(settings.precision),
+            precision=(earlier and earlier.precision) or choose_precision(settings.precision),
             seed=settings.seed if asking.temperature else None,
         )
         respondent = LocalModel(asking, settings.batch_size)

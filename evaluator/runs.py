@@ -53,6 +53,12 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
     names = [each.name for each in old.perturbations]
     dataset = Dataset(data) if data else info.dataset(folder)
     selection = select(dataset, names, old.split, old.limit, adapter)
+    if not info.has_real_original:  # it keeps its lines, since it has no outputs for others
+        baselines = {each.name: each.baseline for each in old.perturbations}
+        kept = [
+            structs.replace(p, baseline=baselines.get(p.name, p.baseline)) for p in selection.perturbations
+        ]
+        selection = structs.replace(selection, perturbations=kept)
     trials = Trials(selection, adapter, info.asking.mode)
     place = place_of(dataset, folder) if data else old.folder
     info = structs.replace(info, selection=structs.replace(selection, folder=place))

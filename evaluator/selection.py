@@ -10,11 +10,14 @@ from msgspec import Struct
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json, dumps
+from ..core.pairs import Pair
+from ..core.records import Sample
+from ..core.renaming import rename
 from ..pipeline.store import Dataset
 from ..transforms import Canonicalize
 from ..transforms.words import split_words
 
-ORIGINAL, IN_DISTRIBUTION = "original", "in-distribution"
+ORIGINAL, CANONICAL, IN_DISTRIBUTION = "original", "original:canonical", "in-distribution"
 
 
 class Perturbation(Struct, frozen=True):
@@ -48,16 +51,10 @@ def select(
     if split not in splits:
         raise CiprError(f"{dataset} has no split {split!r}. {suggest(split, splits)}")
 
-    # Unperturbed sides differ where the dataset has both original and canonical names.
-    shown = {name: configs[name].canonicalize or adapter for name in names}
-    forms = list(
-        dict.fromkeys(shown[name] for name in sorted(names, key=lambda n: bool(configs[n].canonicalize)))
-    )
-    baselines = [
-        ORIGINAL,
-        f"{ORIGINAL}:canonical",
-        *(f"{ORIGINAL}:canonical-{n}" for n in range(2, len(forms))),
-    ]
+    # Configs may canonicalize in several ways, and each way has an unperturbed side of its own.
+    forms = dict.fromkeys(filter(None, (configs[name].canonicalize for name in names)))
+    baselines: dict[Canonicalize | None, str] = {None: ORIGINAL}
+    baselines |= {form: f"{CANONICAL}-{n}" if n > 1 else CANONICAL for n, form in enumerate(forms, 1)}
 
     types = _types(dataset, names)
     perturbations = [
@@ -65,7 +62,7 @@ def select(
             name,
             configs[name].group,
             *types[name],
-            baseline=baselines[forms.index(shown[name])],
+            baseline=baselines[configs[name].canonicalize],
             adapted=bool(adapter and not configs[name].canonicalize),
             hash=_hash([s.sha256 for s in dataset.info.shards if (s.perturbation, s.split) == (name, split)]),
         )
@@ -91,11 +88,27 @@ class Rows:
             row for row in self.dataset.rows(perturbation, self._split) if row["sample_id"] in self.samples
         )
 
+    def unperturbed(self, perturbation: str) -> Iterator[tuple[str, Sample]]:
+        """Each sample's id, and its unperturbed side."""
+        rows = (row for row in self.of(perturbation) if row["variant"] == 0)
+        return ((row["sample_id"], Pair.from_row(row).canonical) for row in rows)
+
     def is_skipped(self, row: Json) -> bool:
         """Whether one of the perturbation's own steps could not apply. `prepare` changes both sides alike."""
         is_unchanged = all(row[part] == row[f"perturbed_{part}"] for part in ("messages", "tools"))
         own = Counter(map(_plain_name, row["skipped"])) - self._prepare
         return bool(own or (row["skipped"] and is_unchanged))
+
+
+def with_real_names(sample: Sample) -> Sample:
+    """An unperturbed side as the application has it. A canonical one is led back through its alignment."""
+    names = [tool.origin.name or tool.name for tool in sample.tools]
+    arguments = [
+        {path: source[-1] for path, source in tool.origin.arguments.items() if path != source}
+        for tool in sample.tools
+    ]
+    is_real = names == [tool.name for tool in sample.tools] and not any(arguments)
+    return sample if is_real else rename(sample, names, arguments)
 
 
 def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:

@@ -31,7 +31,9 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     repair: Annotated[bool, about("Have invalid calls mended, and compare with a plain retry.")] = False
 
     batch_size: Annotated[Count, about("Local: prompts in one pass.")] = 8
-    precision: Annotated[Literal["auto", "bf16", "fp32"], about("Local: auto is bf16 on CUDA.")] = "auto"
+    precision: Annotated[
+        Literal["auto", "bf16", "fp32"], about("Local: auto is bf16 where the GPU or CPU has it.")
+    ] = "auto"
     seed: Annotated[int, Meta(ge=0, lt=2**32), about("Local: for sampling.")] = 0
 
     endpoint: Annotated[str | None, about("An OpenAI-compatible URL, as in http://localhost:8000/v1.")] = None

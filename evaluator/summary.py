@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure, Grade
 from ..support.console import counted
-from .folder import FORMAT_VERSION, RunInfo
+from .folder import RunInfo
 from .layout import MEAN, TURNS, Level, Line, lines
 from .recovery import Recovery, recoveries
 from .results import Result
@@ -74,7 +74,7 @@ class Health(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int  # the run's
     run: RunInfo
     health: Health
     skipped: dict[str, int]  # rows of each perturbation whose step could not apply
@@ -113,7 +113,15 @@ def summarize(info: RunInfo, results: list[Result], skipped: Mapping[str, int]) 
             repair[kind] = list(recoveries(lines(info.selection.perturbations), rows))
     gaps = {kind: m.drop for kind, own in measures.items() for m in own if m.name == MEAN and m.drop}
     health = Health.of(results)
-    return Summary(run=info, health=health, skipped=dict(skipped), gap=gaps, measures=measures, repair=repair)
+    return Summary(
+        format_version=info.format_version,
+        run=info,
+        health=health,
+        skipped=dict(skipped),
+        gap=gaps,
+        measures=measures,
+        repair=repair,
+    )
 
 
 def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> Measures:

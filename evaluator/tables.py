@@ -59,7 +59,7 @@ def _figures(each: Measures) -> dict[str, str]:
     return {
         "turns": f"{each.turns:,}",
         "errors": f"{each.errors:,}" if each.errors else "",
-        "original": percent(each.baseline, interval=False),
+        "unperturbed": percent(each.baseline, interval=False),
         "accuracy": percent(each.accuracy),
         "drop": percent(each.drop),
         "same tool": percent(each.same_tool, interval=False),

@@ -15,7 +15,7 @@ from ..core.records import Message, Sample
 from ..serving.adapter import Adapter, Exchange
 from ..serving.repair import Followup
 from ..transforms import Canonicalize
-from .selection import Perturbation, Rows, Selection
+from .selection import ORIGINAL, Rows, Selection, with_real_names
 from .settings import Mode
 
 
@@ -80,44 +80,49 @@ class Trials:
 
     def __init__(self, selection: Selection, adapter: Canonicalize | None, mode: Mode) -> None:
         self.rows = Rows(selection)
-        self.total_rows = self.rows.per_perturbation * len(selection.perturbations)
         self.skipped: Counter[str] = Counter()  # rows of each perturbation, in the last iteration
         self._adapter, self._mode = Adapter(adapter) if adapter else None, mode
-        # Real names first: through the adapter, they are what production would send.
         is_canonical = {name: bool(c.canonicalize) for name, c in self.rows.dataset.info.configs.items()}
         self._perturbations = sorted(selection.perturbations, key=lambda each: is_canonical[each.name])
+        # The real interface is asked even if nothing is compared with it: best from a config that kept it.
+        has_original = any(each.baseline == ORIGINAL for each in selection.perturbations)
+        self._original_from = None if has_original else min(is_canonical, key=is_canonical.__getitem__)
+        self.total_rows = self.rows.per_perturbation * len(selection.perturbations)
+        self.total_rows += 0 if has_original else len(self.rows.samples)
 
     def each(self, advance: Callable[[], None]) -> Iterator[Trial]:
         """`advance` is called for each row."""
+        for sample_id, side in self.rows.unperturbed(self._original_from) if self._original_from else ():
+            real = self._questions(ORIGINAL, sample_id, 0, with_real_names(side), adapted=True)
+            yield from (Trial(question, None) for question in real)
+            advance()
+
         baselines: dict[tuple[str, str], list[Question]] = {}
         self.skipped.clear()
         for perturbation in self._perturbations:
-            for row in self.rows.of(perturbation.name):
+            name, baseline, adapted = perturbation.name, perturbation.baseline, perturbation.adapted
+            for row in self.rows.of(name):
                 pair, sample_id = Pair.from_row(row), row["sample_id"]
-                if (key := (perturbation.baseline, sample_id)) not in baselines:
-                    baselines[key] = self._questions(
-                        perturbation, perturbation.baseline, sample_id, 0, pair.canonical
-                    )
+                if (key := (baseline, sample_id)) not in baselines:
+                    baselines[key] = self._questions(baseline, sample_id, 0, pair.canonical, adapted)
                     yield from (Trial(question, None) for question in baselines[key])
                 if self.rows.is_skipped(row):
-                    self.skipped[perturbation.name] += 1
+                    self.skipped[name] += 1
                 else:
-                    own = self._questions(
-                        perturbation, perturbation.name, sample_id, row["variant"], pair.perturbed
-                    )
+                    own = self._questions(name, sample_id, row["variant"], pair.perturbed, adapted)
                     yield from map(Trial, own, baselines[key])
                 advance()
 
     def unperturbed(self) -> list[Question]:
         first = self._perturbations[0]
-        rows = (row for row in self.rows.of(first.name) if row["variant"] == 0)
-        sides = ((row["sample_id"], Pair.from_row(row).canonical) for row in rows)
         return [
-            q for sample_id, side in sides for q in self._questions(first, first.baseline, sample_id, 0, side)
+            question
+            for sample_id, side in self.rows.unperturbed(first.name)
+            for question in self._questions(first.baseline, sample_id, 0, side, first.adapted)
         ]
 
     def _questions(
-        self, config: Perturbation, name: str, sample_id: str, variant: int, side: Sample
+        self, name: str, sample_id: str, variant: int, side: Sample, adapted: bool
     ) -> list[Question]:
-        adapter, turns = self._adapter if config.adapted else None, range(len(side.reference_indices()))
+        adapter, turns = self._adapter if adapted else None, range(len(side.reference_indices()))
         return [Question(name, sample_id, variant, turn, side, adapter, self._mode) for turn in turns]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cipr.core import Pair
 from cipr.core.chat import write_messages, write_tools
+from cipr.evaluator.selection import with_real_names
 from cipr.serving.server import prepare
 from cipr.serving.settings import Serving
 from cipr.transforms import Canonicalize
@@ -29,8 +30,9 @@ def oracle(dataset, canonical=False, samples=None):
     for name, config in dataset.info.configs.items():
         rows = (row for split in config.rows for row in dataset.rows(name, split))
         for pair in (Pair.from_row(row) for row in rows if not samples or row["source_id"] in samples):
-            for side in (pair.canonical, pair.perturbed):
-                side = options.apply(side) if canonical and not config.canonicalize else side
+            stored = [(side, not config.canonicalize) for side in (pair.canonical, pair.perturbed)]
+            for side, is_real in (*stored, (with_real_names(pair.canonical), True)):
+                side = options.apply(side) if canonical and is_real else side
                 for index in side.reference_indices():
                     references[_seen(side.meta, side.messages[:index], side.tools)] = side.messages[index]
     return lambda request: references[_seen(request.meta, request.messages, request.tools)]

@@ -43,8 +43,8 @@ def test_evaluation_run_version_1(tmp_path):
     assert (summary.health.errors, line(summary, "twins").failures) == ({}, {"twin": 1})
     assert pq.read_schema(run / "results.parquet") == pq.read_schema(STORED / "run-v1-repair/results.parquet")
 
-    (run / "run.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(CiprError, match="format version 2"):
+    (run / "run.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(CiprError, match="format version 3"):
         regrade(run)
 
 

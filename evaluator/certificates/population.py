@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from ...core.errors import CiprError
 from ...core.grading import accepted_calls, expectation
-from ...core.jsontext import Json, dumps
-from ...core.pairs import Pair
+from ...core.jsontext import dumps
 from ...core.records import Message, Origin, Sample, Tool
-from ...core.renaming import rename
-from ..selection import Rows, Selection
+from ..selection import Rows, Selection, with_real_names
 
 
 class Request(NamedTuple):
@@ -38,10 +36,8 @@ class Population:
         self._places: dict[str, int] = {}
         self._first: dict[str, int] = {}
 
-        def stored() -> Iterator[Json]:
-            return (row for row in rows.of(config.name) if row["variant"] == 0)
-
-        usable = [(r.sample_id, r.turn) for row in stored() for r in self._requests(row, self.left_out)]
+        sides = rows.unperturbed(config.name)
+        usable = [(r.sample_id, r.turn) for each in sides for r in self._requests(*each, self.left_out)]
         if not usable:
             raise CiprError(f"the split {selection.split!r} has no request that one tool answers")
         self.requests, self.names = len(usable), len(self._first)
@@ -49,7 +45,8 @@ class Population:
         rng = random.Random(seed)
         draws = [rng.choice(usable) for _ in range(trials)]
         samples = {sample_id for sample_id, _ in draws}
-        again = (r for row in stored() if row["sample_id"] in samples for r in self._requests(row, Counter()))
+        sides = (each for each in rows.unperturbed(config.name) if each[0] in samples)
+        again = (request for each in sides for request in self._requests(*each, Counter()))
         found = {(request.sample_id, request.turn): request for request in again}
         self.drawn = [found[draw] for draw in draws]
 
@@ -57,8 +54,8 @@ class Population:
         """One tool for each name: the request's own, or else the first in the data."""
         return self._first | request.own
 
-    def _requests(self, row: Json, left_out: Counter[str]) -> Iterator[Request]:
-        sample = _with_real_names(Pair.from_row(row).canonical)
+    def _requests(self, sample_id: str, side: Sample, left_out: Counter[str]) -> Iterator[Request]:
+        sample = with_real_names(side)
         places = {target: self._place(tool) for target, tool in sample.targets().items()}
         own = {self.tools[place].name: place for place in reversed(places.values())}
         for turn, index in enumerate(sample.reference_indices()):
@@ -72,7 +69,7 @@ class Population:
                 left_out["the turn does not follow a user's message"] += 1
             else:
                 name = self.tools[place := places[called.pop()]].name
-                yield Request(row["sample_id"], turn, history, name, own | {name: place})
+                yield Request(sample_id, turn, history, name, own | {name: place})
 
     def _place(self, tool: Tool) -> int:
         key = dumps([tool.name, tool.description, tool.parameters])
@@ -81,14 +78,3 @@ class Population:
             self._first.setdefault(tool.name, len(self.tools))
             self.tools.append(tool.replace(origin=Origin()))
         return self._places[key]
-
-
-def _with_real_names(sample: Sample) -> Sample:
-    """Labels mean nothing outside their own sample, so a canonical one is led back through its alignment."""
-    names = [tool.origin.name or tool.name for tool in sample.tools]
-    arguments = [
-        {path: source[-1] for path, source in tool.origin.arguments.items() if path != source}
-        for tool in sample.tools
-    ]
-    is_real = names == [tool.name for tool in sample.tools] and not any(arguments)
-    return sample if is_real else rename(sample, names, arguments)

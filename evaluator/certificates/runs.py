@@ -12,7 +12,7 @@ from ..outputs import Respondent
 from ..preparation import Agent, prepare
 from ..remote import RemoteModel, api_key
 from .certificate import Certificate, summarize
-from .folder import CERTIFICATE, Process, Terms, open_folder
+from .folder import CERTIFICATE, TERMS, Process, Terms, open_folder
 from .population import Population
 from .retrieval import make_retriever
 from .scheduling import Asker, play_all
@@ -27,7 +27,7 @@ _GENERATOR_TOKENS = 4096
 def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
     """Certify a retriever and a model, or resume doing so. An `agent` stands in for the model."""
     settings = checked(settings)
-    info, data, selector = prepare(settings, "audit", agent)  # like an audit, it repairs no reply
+    info, data, selector = prepare(settings, "audit", agent, TERMS)  # like an audit, it repairs no reply
     population = Population(data.rows, info.selection, settings.seed, settings.trials)
     terms, folder = _terms(settings, info, population), Path(settings.out)
     parties: dict[Party, Respondent] = {"selector": selector}

@@ -88,7 +88,7 @@ def test_drops_are_compared_and_each_with_its_own_unperturbed_side(tmp_path):
 
     whole, twins = scored("whole", lambda _: RIGHT), scored("twins", lambda _: RIGHT, perturbation="twins")
     for arms in ({"a": whole, "b": twins}, {"a": twins, "b": whole}):
-        assert [row.scores["b"].difference.value for row in compare(arms).rows["call"]] == [0, 0, 0]
+        assert [row.scores["b"].difference.value for row in compare(arms).rows["call"]] == [0] * 4
 
     fragile = scored(
         "fragile", lambda request: reply() if "Request" in request.messages[0].content else RIGHT

@@ -121,7 +121,7 @@ def test_the_unperturbed_side_is_asked_once(tmp_path, names, unperturbed):
     plain = [r for r in asked if len(r.tools) == 2 and r.messages[0].content == "Is it raining in Oslo?"]
     assert len(plain) == unperturbed
     assert len(asked) == unperturbed + 3 + 3  # a rewording is the same in each variant
-    assert sum(row["baseline"] is None for row in results(tmp_path / "run")) == unperturbed
+    assert sum(row["baseline"] is None for row in results(tmp_path / "run")) == 2
 
 
 def test_turns_are_reported_apart_and_skipped_rows_leave_both_sides(tmp_path):
@@ -247,10 +247,10 @@ def test_a_folder_is_resumed_only_under_the_same_settings(tmp_path):
 
     run(dataset, tmp_path / "run", agent, limit=2)
     run(dataset, tmp_path / "run", agent)
-    assert len(asked) == 12
+    assert len(asked) == 18
     with pytest.raises(CiprError, match=r"holds a run with temperature 0\.0, not 1\.0"):
         run(dataset, tmp_path / "run", agent, temperature=1)
-    assert len(results(tmp_path / "run")) == 12
+    assert len(results(tmp_path / "run")) == 18
     with pytest.raises(CiprError, match="files that this command did not write"):
         run(dataset, dataset.folder, agent)
     with pytest.raises(CiprError, match="another cipr-eval is writing"):
