@@ -20,8 +20,10 @@ from .card import dataset_card
 from .engines import Engine, open_engine
 from .inputs import find_inputs, load_catalog
 from .manifest import Manifest, load_manifest
-from .output import DONE, commit, is_whole, previous, staging
+from .output import DONE, commit, edited_file, is_whole, previous, staging
+from .ownership import Owner, named_sources, owner_of, store_owner, stored_owner
 from .plan import SLICE_BYTES, Plan, Scan, make_plan
+from .publishing.scrubbing import settings_without_credentials, without_keys
 from .shards import Receipt, Task, receipt_path, rejects_path
 from .store import CARD, INDEX, REJECTS, BuildInfo, Dataset, Keys
 
@@ -37,12 +39,15 @@ def build(
     limit: int | None = None,
     engine: str = "local",
     address: str | None = None,
-    reuse: bool = True,
+    reuse: bool | None = None,
+    overwrite: bool = False,
 ) -> Dataset:
     """Build the dataset that a manifest, a YAML file or a mapping, describes.
 
     The bytes written depend on neither `workers` nor `engine`. `limit` reads only the first records.
-    Work that an earlier build into `out` finished is not done again, unless `reuse` is off.
+    Work that an earlier build into `out` finished is not done again, unless `reuse` is off. What the user's
+    own code made for a whole dataset is kept only if it is on. Without `overwrite`, a build replaces neither
+    another manifest's dataset, nor a whole one by a limited one, nor an edited card.
     """
     parsed = load_manifest(manifest)
     place = out if out is not None else parsed.output
@@ -50,8 +55,10 @@ def build(
         raise CiprError("there is nowhere to write: set `output` in the manifest, or pass --out")
     if workers < 1 or (limit is not None and limit < 1):
         raise CiprError("workers and limit should be at least 1")
+    storage = Storage(place)
+    owner = None if isinstance(manifest, Mapping) else owner_of(Path(manifest), storage)
     with few_collections(), open_engine(engine, workers, address) as opened:
-        _Build(parsed, Storage(place), opened, limit).run(reuse)
+        _Build(parsed, storage, opened, limit).run(owner, reuse, overwrite)
     return Dataset(place)
 
 
@@ -59,7 +66,7 @@ def try_out(manifest: Path, folder: Path, limit: int | None) -> tuple[Dataset, f
     """A build of some thousand records drawn from the whole input, and how many records each stands for."""
     with open_engine("local", 1, None) as engine:
         trial = _Build(load_manifest(manifest), Storage(folder), engine, limit, is_trial=True)
-        trial.run(reuse=False)
+        trial.run(None, reuse=False, overwrite=False)
     return Dataset(folder), trial.scale
 
 
@@ -68,7 +75,8 @@ class _Build:
         self, manifest: Manifest, out: Storage, engine: Engine, limit: int | None, is_trial: bool = False
     ) -> None:
         self.manifest, self.out, self.engine, self.limit = manifest, out, engine, limit
-        self.is_trial, self.scale, self.slices = is_trial, 1.0, 0
+        self.is_trial, self.scale, self.spares_work = is_trial, 1.0, False
+        self.work: list[dict[str, str]] = []  # for each slice, the key of each perturbation
         self.inputs, self.skipped_files = find_inputs(manifest)
         for path, cause in self.skipped_files.items():
             warn(f"skipped {path}: {cause}")
@@ -84,25 +92,54 @@ class _Build:
         by_rule = manifest.splits.names if not all(file.reading.split for file in self.inputs) else ()
         self.splits = tuple(dict.fromkeys((*by_rule, *fixed)))
 
-    def run(self, reuse: bool) -> None:
+    def run(self, owner: Owner | None, reuse: bool | None, overwrite: bool) -> None:
         with staging(self.out) as lock:
-            if not reuse:
+            old = previous(self.out)
+            if not overwrite:
+                self._check_nothing_is_lost(old, owner)
+            if reuse is False:
                 self.out.remove(DONE)
+            self.spares_work = bool(self.limit) and self.out.exists(DONE)  # a whole build may be waiting
             try:
-                info, rejects = self._dataset(previous(self.out) if reuse else None)
+                info, rejects = self._dataset(None if reuse is False else old, trusts_code=bool(reuse))
                 for file in self.files:
                     file.check()
+                if not overwrite:
+                    self._check_nothing_is_lost(old, owner)  # the card may have been edited meanwhile
             except BaseException:
                 self._keep_or_drop_work()
                 raise
             lock.confirm()
-            files = {REJECTS: rejects, CARD: dataset_card(info).encode(), INDEX: json_bytes(info)}
-            commit(self.out, info.shards, files)
+            card = dataset_card(info).encode()
+            info = msgspec.structs.replace(info, card=hashlib.sha256(card).hexdigest())
+            commit(self.out, old, info.shards, {REJECTS: rejects, CARD: card, INDEX: json_bytes(info)})
+            store_owner(self.out, owner)
+            self._drop_work()
 
-    def _dataset(self, old: BuildInfo | None) -> tuple[BuildInfo, bytes]:
+    def _check_nothing_is_lost(self, old: BuildInfo | None, owner: Owner | None) -> None:
+        advice = "choose another folder with --out, or pass --overwrite to replace it"
+        if old and self.limit and not old.limit:
+            raise CiprError(f"{self.out} holds a whole dataset, and this build has a --limit: {advice}")
+        if old and not self._is_ours(old, recorded := stored_owner(self.out), owner):
+            name = f" ({recorded.name})" if recorded else ""
+            raise CiprError(f"{self.out} holds the dataset of another manifest{name}: {advice}")
+        if name := edited_file(self.out, old):
+            raise CiprError(f"{self.out}/{name} is not as a build left it: move it away, or pass --overwrite")
+
+    def _is_ours(self, old: BuildInfo, recorded: Owner | None, owner: Owner | None) -> bool:
+        """It came from this manifest before an edit, or from one that says and reads the same."""
+        manifest = settings_without_credentials(self.manifest.resolved)
+        if not recorded:
+            return named_sources(settings_without_credentials(old.manifest)) <= named_sources(manifest)
+        read = {file.sha256 for file in old.inputs if file.sha256}
+        return recorded == owner or (
+            old.manifest == manifest and read <= {file.sha256 for file in self.files}
+        )
+
+    def _dataset(self, old: BuildInfo | None, trusts_code: bool) -> tuple[BuildInfo, bytes]:
         """All is built, and waits in the work folder."""
         rejects = self.out.read(REJECTS) or b""
-        kept = self._reusable(old, rejects) if old else []
+        kept = self._reusable(old, rejects, trusts_code) if old else []
         configs = {name: old.configs[name] for name in kept} if old else {}
         shards = [shard for shard in old.shards if shard.perturbation in kept] if old else []
         if missing := [name for name in self.keys if name not in kept]:
@@ -122,7 +159,7 @@ class _Build:
 
         info = BuildInfo(
             cipr_version=importlib.metadata.version("cipr-toolkit"),
-            manifest=self.manifest.resolved,
+            manifest=settings_without_credentials(self.manifest.resolved),
             limit=self.limit,
             counts=counts,
             configs={
@@ -132,13 +169,13 @@ class _Build:
             inputs=inputs,
             skipped_files=self.skipped_files,
             shards=sorted(shards, key=lambda shard: shard.path),
-            code=self.manifest.code,
+            code={name: without_keys(text) for name, text in self.manifest.code.items()},
             keys=Keys(self.keys, hashlib.sha256(rejects).hexdigest()),
         )
         self._check_splits(info)
         return info, rejects
 
-    def _reusable(self, old: BuildInfo, rejects: bytes) -> list[str]:
+    def _reusable(self, old: BuildInfo, rejects: bytes, trusts_code: bool) -> list[str]:
         """The configs that would come out as they stand."""
         if not old.keys or old.keys.rejects != hashlib.sha256(rejects).hexdigest():
             return []
@@ -148,6 +185,12 @@ class _Build:
             if old.keys.configs.get(name) == key
             and all(self.out.sha256(s.path) == s.sha256 for s in old.shards if s.perturbation == name)
         ]
+        if unsure := [name for name in kept if not trusts_code and keys.runs_own_code(self.manifest, name)]:
+            inform(
+                f"Building again, since what your own code reads may have changed: {', '.join(unsure)}. "
+                "--reuse keeps them."
+            )
+            kept = [name for name in kept if name not in unsure]
         if kept:
             inform(f"Up to date: {', '.join(kept)}.")
         return kept
@@ -157,15 +200,17 @@ class _Build:
         if not self.limit and size > SLICE_BYTES * self.engine.workers:
             self.engine.warm_up()
         plan, scan = make_plan(self.manifest, self.inputs, self.donor_catalog, self.out, self.limit)
-        self.slices = len(scan.slices)
         if not scan.slices:
             raise CiprError(f"`where` keeps none of the {counted(scan.filtered.total(), 'record')}")
         donors = keys.digest(keys.listed(plan.donors))
         work = [{name: keys.digest(self.keys[name], donors, part) for name in names} for part in scan.slices]
+        self.work = work
 
         undone = [{name: key for name, key in own.items() if not self._is_done(key)} for own in work]
         if finished := sum(map(len, work)) - sum(map(len, undone)):
             inform(f"Resuming: {finished:,} of {counted(sum(map(len, work)), 'part')} were finished before.")
+            if any(keys.runs_own_code(self.manifest, name) for name in names):
+                inform("If anything that your own code reads has changed since, pass --no-reuse.")
         stride = math.ceil(scan.kept.total() / _TRIAL_RECORDS) if self.is_trial else 1
         self._schedule(
             plan, [Task(part, own, stride) for part, own in zip(scan.slices, undone, strict=True) if own]
@@ -201,10 +246,15 @@ class _Build:
         """Finished work is kept for the next build, unless all of it is one slice."""
         self.engine.close()
         with contextlib.suppress(OSError):
-            if self.slices == 1:
-                self.out.remove(DONE)
+            if len(self.work) == 1:
+                self._drop_work()
             elif self.out.exists(DONE) and not self.is_trial:
                 inform("The finished shards are kept: the same command continues from them.")
+
+    def _drop_work(self) -> None:
+        keys = [key for own in self.work for key in own.values()]
+        for path in [*map(receipt_path, keys), *map(rejects_path, keys)] if self.spares_work else [DONE]:
+            self.out.remove(path)
 
     def _check_splits(self, info: BuildInfo) -> None:
         filled = {shard.split for shard in info.shards}

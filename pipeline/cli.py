@@ -30,7 +30,16 @@ def main() -> None:
 @option("--engine", type=click.Choice(["local", "ray"]), default="local", help="What runs the work.")
 @option("--address", metavar="HOST:PORT", help="The Ray cluster. Default: what ray.init finds or starts.")
 @option("--limit", type=_POSITIVE, metavar="N", help="Only the first N records. Default: all.")
-@option("--reuse/--no-reuse", default=True, help="Keep what earlier builds finished.")
+@option(
+    "--reuse/--no-reuse",
+    default=None,
+    help="Keep what earlier builds finished. Default: on, but not a whole config that your own code made.",
+)
+@option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace another manifest's dataset, a whole one in spite of --limit, or an edited card.",
+)
 @option("--dry-run", is_flag=True, help="Show a few pairs and the expected counts, and keep nothing.")
 @json_option
 def build(
@@ -40,7 +49,8 @@ def build(
     engine: str,
     address: str | None,
     limit: int | None,
-    reuse: bool,
+    reuse: bool | None,
+    overwrite: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -61,6 +71,7 @@ def build(
             engine=engine,
             address=address,
             reuse=reuse,
+            overwrite=overwrite,
         )
     print_result(dataset.info, as_json, "\n".join(summary(dataset.info, f"Wrote {dataset}:")))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import CiprError, suggest
-from ..support.files import cache_folder, sha256
+from ..support.files import cache_folder, sha256, write_whole
 
 CACHE_SCHEME = "cache://"
 
@@ -88,12 +88,13 @@ DATA: dict[str, Wheel | Tables] = {
 
 
 def fetch(name: str, origin: str | Path | None = None) -> Path:
-    """The folder that holds the data. Nothing is downloaded if it is there already."""
+    """The folder that holds the data. Nothing is downloaded if it is there already, unless from `origin`."""
     if name not in DATA:
         raise CiprError(f"there is no data called {name!r}. {suggest(name, DATA)}")
     data, folder = DATA[name], cache_folder() / name
     receipt = folder / f".{data.version}"
-    if receipt.is_file() and all((folder / path).is_file() for path in receipt.read_text().split()):
+    listed = receipt.read_text().split() if receipt.is_file() else []
+    if not origin and listed and all((folder / path).is_file() for path in listed):
         return folder
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -102,7 +103,7 @@ def fetch(name: str, origin: str | Path | None = None) -> Path:
         for path in paths:
             (folder / path).parent.mkdir(exist_ok=True)
             (Path(temporary) / path).replace(folder / path)
-    receipt.write_text("\n".join(paths))
+    write_whole(receipt, "\n".join(paths).encode())
     return folder
 
 

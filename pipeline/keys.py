@@ -19,7 +19,7 @@ from ..core.records import Tool
 from .inputs import Input
 from .manifest import Manifest
 
-_LIBRARIES = ("cipr-toolkit", "pyarrow", "msgspec", "faker")
+_LIBRARIES = ("cipr-toolkit", "pyarrow", "msgspec", "faker", "phonenumbers", "duckdb")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -55,7 +55,7 @@ def plan_key(
             for source in written["sources"]
         ],
         [written[key] for key in ("seed", "splits", "split_by", "prepare", "variants")],
-        _code([*manifest.prepare, *(source.format for source in manifest.sources if source.format)]),
+        _code(_shared_plugins(manifest)),
         [list(map(_identity, inputs)), options, listed(donor_catalog), limit],
     )
 
@@ -67,6 +67,19 @@ def config_key(manifest: Manifest, plan: str, name: str) -> str:
     )
 
 
+def runs_own_code(manifest: Manifest, name: str) -> bool:
+    """Then its key may lack something, since the user's code can read any file, variable or service."""
+    return bool(_own_classes([*_shared_plugins(manifest), *manifest.perturbations[name].steps]))
+
+
+def _shared_plugins(manifest: Manifest) -> list[object]:
+    return [*manifest.prepare, *(source.format for source in manifest.sources if source.format)]
+
+
+def _own_classes(plugins: Iterable[object]) -> list[type]:
+    return [type(plugin) for plugin in plugins if not type(plugin).__module__.startswith("cipr.")]
+
+
 def _identity(file: Input) -> list[object]:
     reading = file.reading
     hashes = [(str(watched.name), watched.sha256) for watched in file.watched()]
@@ -75,7 +88,7 @@ def _identity(file: Input) -> list[object]:
 
 def _code(plugins: Iterable[object]) -> list[str]:
     """The user's modules that define these steps or readers, and those of theirs that they import."""
-    kinds = [type(plugin) for plugin in plugins if not type(plugin).__module__.startswith("cipr.")]
+    kinds = _own_classes(plugins)
     try:
         if any("<locals>" in kind.__qualname__ for kind in kinds):
             raise OSError("it may depend on the variables around it")

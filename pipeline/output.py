@@ -1,5 +1,6 @@
 """Replacing the dataset in a folder: all at once, and touching only files of our own."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,12 +9,15 @@ from pathlib import Path
 from ..core.errors import CiprError
 from ..support.files import decode_versioned
 from ..support.storage import Storage
+from .card import dataset_card
 from .locks import Lock, locked
-from .store import FORMAT_VERSION, INDEX, SHARD_PATH, BuildInfo, Shard
+from .store import CARD, FORMAT_VERSION, INDEX, REJECTS, SHARD_PATH, BuildInfo, Shard
 
+OWNER = ".cipr-manifest.json"  # apart from `build.json`, whose bytes are the same in any folder
 WORK = ".cipr-build"
 DONE = f"{WORK}/done"  # finished work, which outlasts a build that is stopped
 _PASSING = f"{WORK}/passing"
+_JOURNAL = f"{WORK}/journal"  # what is ours while `build.json` cannot say: shards by path, the rest by hash
 SLICES = f"{_PASSING}/slices"
 
 
@@ -55,9 +59,20 @@ def is_whole(out: Storage, shard: Shard) -> bool:
     return shard.sha256 == (out.sha256(f"{DONE}/{shard.path}") or out.sha256(shard.path))
 
 
-def commit(out: Storage, shards: list[Shard], files: dict[str, bytes]) -> None:
+def edited_file(out: Storage, old: BuildInfo | None) -> str | None:
+    """The name of a file that a build would replace, though none wrote it as it stands."""
+    ours = _written(out, old)
+    names = [CARD, REJECTS]
+    if old and not old.keys:  # a copy from the Hub has fewer hashes to tell by
+        names = [CARD] if old.card else []
+    return next((name for name in names if (found := out.sha256(name)) and found not in ours), None)
+
+
+def commit(out: Storage, old: BuildInfo | None, shards: list[Shard], files: dict[str, bytes]) -> None:
     """New shards move in beside the old ones, the last of `files` switches over, and then the old ones go."""
     wanted = {shard.path for shard in shards}
+    ours = _written(out, old) | wanted | {hashlib.sha256(data).hexdigest() for data in files.values()}
+    out.write(_JOURNAL, "\n".join(sorted(ours)).encode())
     for path in out.files(f"{DONE}/data"):
         if path.removeprefix(f"{DONE}/") in wanted:
             out.move(path, path.removeprefix(f"{DONE}/"))
@@ -66,18 +81,28 @@ def commit(out: Storage, shards: list[Shard], files: dict[str, bytes]) -> None:
         out.write(f"{_PASSING}/{name}", files[name])
     for name in changed:
         out.move(f"{_PASSING}/{name}", name)
-    for path in filter(SHARD_PATH.match, set(out.files("data")) - wanted):
+    for path in filter(SHARD_PATH.match, ours.intersection(out.files("data")) - wanted):
         out.remove(path)
         if out.local:
             with suppress(OSError):
                 (out.local / path).parent.rmdir()
-    out.remove(DONE)
+    out.remove(_JOURNAL)
+
+
+def _written(out: Storage, old: BuildInfo | None) -> set[str]:
+    """By the last build that finished, and by any that was stopped while it switched over."""
+    written = set((out.read(_JOURNAL) or b"").decode(errors="replace").split())
+    if old:
+        written.update(shard.path for shard in old.shards)
+        written.add(old.card or hashlib.sha256(dataset_card(old).encode()).hexdigest())
+        written.add(old.keys.rejects if old.keys else "")
+    return written
 
 
 def _check_ours(out: Storage) -> None:
     if out.local and out.local.exists() and not out.local.is_dir():
         raise CiprError(f"{out} is a file: choose a folder for the output")
     if not previous(out) and not out.exists(WORK):
-        is_empty = not (out.local.exists() and any(out.local.iterdir())) if out.local else not out.files()
-        if not is_empty:
+        names = (path.name for path in out.local.glob("*")) if out.local else out.files()
+        if any(name != OWNER for name in names):  # which `rm out/*` leaves behind
             raise CiprError(f"{out} holds files that are not a built dataset: choose a new or empty folder")

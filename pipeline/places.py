@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from ..core.errors import CiprError
 from ..support.files import cache_folder, expand_home
 from ..support.storage import Storage, is_url
+from ..support.urls import without_credentials
 from .fetch import CACHE_SCHEME
 
 Name = PurePosixPath
@@ -37,7 +38,7 @@ class Place(ABC):
         return ""
 
     def shown(self, name: Name) -> str:
-        return self.prefix + os.fsencode(name).decode(errors="backslashreplace")
+        return without_credentials(self.prefix + os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def locate(written: str, folder: Path) -> tuple[Place, str]:
@@ -108,14 +109,14 @@ def _matching(names: list[str], pattern: str, place: Place) -> list[Name]:
         )
     ]
     if not found:
-        raise CiprError(f"{place.prefix}{pattern}: no such file")
+        raise CiprError(f"{place.shown(Name(pattern))}: no such file")
     return sorted(found)
 
 
 class _Remote(Place):
     def __init__(self, url: str) -> None:
         self._storage = Storage(url)
-        self.prefix = f"{self._storage}/"
+        self.prefix = f"{self._storage.place}/"
 
     def matches(self, pattern: str) -> list[Name]:
         top = "" if glob.has_magic(pattern) or pattern == "." else pattern

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
 from ..support.console import counted
-from ..support.files import write_json
+from ..support.files import write_json, write_whole
 from ..support.storage import is_url
 from .catalogs import is_catalog
 from .inputs import find_inputs, load_catalog
@@ -53,7 +53,7 @@ _BY_SOURCE = "split_by: source                # as the files' names say"
 
 
 def write_starter(data: str, manifest: Path) -> None:
-    if manifest.exists():
+    if os.path.lexists(manifest):
         raise CiprError(f"{manifest} is there already: choose another name with --out")
     if Path(data).is_file() and is_catalog(Path(data)):
         found = f"A catalog of {counted(len(load_catalog(data, Path())), 'tool')}, with no conversations."
@@ -72,4 +72,4 @@ def write_starter(data: str, manifest: Path) -> None:
     text = _TEMPLATE.format(
         schema=SCHEMA_FILE, found=found, source=source.format(path=dumps(path)), splits=splits
     )
-    manifest.write_text(text, encoding="utf-8")
+    write_whole(manifest, text.encode(errors="surrogateescape"))

@@ -16,6 +16,7 @@ from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
 from ..support.files import cache_folder, read_versioned, replacing, sha256
 from ..support.storage import Storage, is_url
+from ..support.urls import without_credentials
 from ..transforms import Canonicalize
 
 FORMAT_VERSION = 1
@@ -101,6 +102,7 @@ class BuildInfo(Struct, frozen=True, kw_only=True):
     shards: list[Shard]
     code: dict[str, str] = {}  # the text of the user's own files that the manifest names. It is never run.
     keys: Keys | None = None
+    card: str | None = None  # the hash of the card as it was written, by which an edit is known
 
 
 class Dataset:
@@ -122,12 +124,12 @@ class Dataset:
         self.info = read_versioned(self.folder / INDEX, BuildInfo, FORMAT_VERSION)
 
     def __str__(self) -> str:
-        return self._given
+        return without_credentials(self._given)
 
     @property
     def location(self) -> str:
-        """Opens it again from anywhere."""
-        return self._given if is_url(self._given) else str(self.folder.resolve())
+        """Opens it again from anywhere, unless its URL held a credential."""
+        return str(self) if is_url(self._given) else str(self.folder.resolve())
 
     def file(self, shard: Shard) -> Path:
         """Where a shard is, once it has been fetched if it must be."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import io
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,19 @@ import click
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
 from .console import printable
+from .urls import without_credentials
 
 PATH = click.Path(path_type=Path)
 
 
 class Command(click.Command):
     """Takes `-h`, and reports a user's mistake as one message, with no traceback."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):  # data may be in any script, whatever the locale says
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        return super().main(*arguments, **options)
 
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         options["help_option_names"] = ["-h", "--help"]
@@ -72,9 +81,13 @@ def _one_message() -> Iterator[None]:
         # Without a context, click leaves out its lines on usage.
         advice = f" (see `{error.ctx.command_path} --help`)" if error.ctx else ""
         cause = " ".join(error.format_message().split())
-        raise click.UsageError(printable(cause + advice)) from None
+        raise click.UsageError(_shown(cause + advice)) from None
     except CiprError as error:
-        raise click.ClickException(printable(str(error))) from None
+        raise click.ClickException(_shown(str(error))) from None
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        raise click.ClickException(printable(cause)) from None
+        raise click.ClickException(_shown(cause)) from None
+
+
+def _shown(message: str) -> str:
+    return printable(without_credentials(message))

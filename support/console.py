@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from .urls import without_credentials
+
 Advance = Callable[..., None]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -27,7 +29,7 @@ def silence() -> None:
 
 def inform(message: str) -> None:
     if not _SILENCED.is_set():
-        print(printable(message), file=sys.stderr, flush=True)
+        print(printable(without_credentials(message)), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -3,12 +3,14 @@
 import contextlib
 import hashlib
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import CiprError
 from .files import cache_folder, replacing, write_whole
+from .urls import without_credentials
 
 
 def is_url(place: object) -> bool:
@@ -29,13 +31,14 @@ class Storage:
                 self._fs, root = fsspec.filesystem("file"), Path(place).absolute().as_posix()
         self._root = root.rstrip("/")
         self.local = Path(root) if "file" in self._fs.protocol else None
+        self._visit = uuid.uuid4().hex
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process has its own credentials, and its own working folder.
         return Storage, (self.local or self.place,)
 
     def __str__(self) -> str:
-        return self.place
+        return without_credentials(self.place)
 
     @property
     def mirror(self) -> Path:
@@ -51,6 +54,8 @@ class Storage:
 
     def version(self, name: str) -> str:
         """Changes when the file does."""
+        if "http" in self._fs.protocol:  # fsspec takes the web's files to be unchanging
+            return str(self._do("info", name).get("ETag") or self._visit)
         return str(self._do("ukey", name))
 
     def read(self, name: str) -> bytes | None:
@@ -113,7 +118,7 @@ class Storage:
             self._do("rm_file", old)
 
     def remove(self, name: str) -> None:
-        """A file, or a folder with all that it holds."""
+        """A file, or a work folder with all that it holds."""
         if self.local and (self.local / name).is_dir():
             shutil.rmtree(self.local / name, ignore_errors=True)
         else:
@@ -133,4 +138,4 @@ class Storage:
             if not is_url(self.place):
                 raise
             kind = type(error) if type(error) in (FileNotFoundError, FileExistsError) else OSError
-            raise kind(f"{self}: {error}") from None
+            raise kind(without_credentials(f"{self}: {error}")) from None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cipr.core import Pair, read_sample
 from cipr.pipeline import build
+from cipr.pipeline.output import OWNER
 from cipr.transforms import AddTwins, Canonicalize, Context, Relabel, ShuffleArguments, ShuffleTools, perturb
 
 ROOT = Path(__file__).parent.parent
@@ -85,7 +86,9 @@ def all_rows(dataset, perturbation="twins"):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Less the note of where the manifest lies, which differs from one output folder to the next."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != OWNER)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def reply(*calls, content=""):

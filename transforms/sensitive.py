@@ -6,7 +6,7 @@ A pattern that opens with a look at its first character does so only for speed.
 
 import bisect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 Kind = Literal["email", "phone", "card", "key"]
@@ -170,12 +170,12 @@ class Unescaped:
     def _in_source(self, place: int) -> int:
         return place + self._shifts[bisect.bisect_right(self._ends, place) - 1]
 
-    def find(self) -> Iterator[Found]:
+    def find(self, kinds: Collection[str] = NOUNS) -> Iterator[Found]:
         lower = self.text.lower()
         return _apart(
             Found(*match.span("value"), detector.kind, match["value"])
             for detector, pattern in zip(_DETECTORS, _COMPILED, strict=True)
-            if any(cue in lower for cue in detector.cues)
+            if detector.kind in kinds and any(cue in lower for cue in detector.cues)
             for match in pattern.finditer(self.text)
             if match["value"] and detector.accepts(match["value"])
         )

@@ -18,9 +18,14 @@ _REPO = re.compile(rf"(?:hf://datasets/)?({_NAME}/{_NAME})", re.ASCII)
 @click.command(cls=Command)
 @click.argument("folder", metavar="DIR")
 @click.argument("repo")
-@option("--public", is_flag=True, help="Let anyone read it. It is first scanned for addresses and keys.")
+@option("--public", is_flag=True, help="Let anyone read it. The scan for keys then covers personal data too.")
 @option("--revision", metavar="BRANCH", help="The branch, made if it is new. Default: main.")
 @option("--allow-sensitive", is_flag=True, help="Go on whatever that scan finds.")
+@option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace another dataset, a whole one by a limited one, or an edited card.",
+)
 @option("--dry-run", is_flag=True, help="Check it, show the card and the files, and send nothing.")
 @json_option
 def publish(
@@ -29,6 +34,7 @@ def publish(
     public: bool,
     revision: str | None,
     allow_sensitive: bool,
+    overwrite: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -56,8 +62,7 @@ def publish(
 
     with tempfile.TemporaryDirectory() as stage:
         texts = write_descriptions(dataset, Path(stage), repo, revision)
-        if public:
-            scan(dataset, texts, allowed=allow_sensitive)
+        scan(dataset, texts, public=public, allowed=allow_sensitive)
         files |= {path.name: path for path in texts}
         outcome: Json = {"repo": repo, "revision": revision or "main", "public": public, "hash": dataset.hash}
         outcome["files"] = {name: path.stat().st_size for name, path in files.items()}
@@ -65,7 +70,9 @@ def publish(
             outcome["card"] = files[CARD].read_text(encoding="utf-8")
         else:
             title = f"Publish dataset {dataset.hash[:12]} with cipr-data"
-            outcome["commit"] = upload(files, repo, revision, public=public, title=title)._asdict()
+            outcome["commit"] = upload(
+                files, repo, revision, public=public, overwrite=overwrite, title=title
+            )._asdict()
     print_result(outcome, as_json, _summary(outcome))
 
 

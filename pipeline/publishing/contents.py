@@ -3,10 +3,12 @@
 import itertools
 from pathlib import Path
 
+import msgspec
+
 from ...core.errors import CiprError
 from ...core.jsontext import Json, dumps, expect, loads
-from ...support.console import counted, inform
-from ...support.files import write_json
+from ...support.console import counted, inform, warn
+from ...support.files import sha256, write_json
 from ..card import dataset_card
 from ..store import CARD, INDEX, REJECTS, Dataset
 from .scrubbing import Scrubber
@@ -18,7 +20,6 @@ def write_descriptions(dataset: Dataset, folder: Path, repo: str, revision: str 
     """Write the card, `build.json` and the rejects into `folder`, as they are to be uploaded."""
     scrubber = Scrubber()
     info = scrubber.info(dataset.info)
-    write_json(folder / INDEX, info)
     with (dataset.folder / REJECTS).open("rb") as lines, (folder / REJECTS).open("wb") as copy:
         for number, line in enumerate(lines, 1):
             if line.isspace():
@@ -30,6 +31,13 @@ def write_descriptions(dataset: Dataset, folder: Path, repo: str, revision: str 
             copy.write(f"{dumps(scrubber.reject(reject))}\n".encode())
     card = dataset_card(dataset.info, example=_example(dataset), repo=repo, revision=revision)
     (folder / CARD).write_text(card, encoding="utf-8", newline="\n")
+    write_json(folder / INDEX, msgspec.structs.replace(info, card=sha256(folder / CARD)))
+    if (
+        dataset.info.card
+        and (local := dataset.folder / CARD).is_file()
+        and sha256(local) != dataset.info.card
+    ):
+        warn(f"your edits to {dataset}/{CARD} are not uploaded: the Hub's card is written afresh")
     if scrubber.folders or scrubber.removed:
         inform(
             f"Left {counted(len(scrubber.folders), 'folder name')} and "

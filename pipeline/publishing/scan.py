@@ -1,4 +1,4 @@
-"""Looking through all that a public upload holds for personal data and keys."""
+"""Looking through all that an upload holds for personal data and keys."""
 
 import itertools
 from collections import Counter
@@ -11,16 +11,16 @@ from ...support.console import counted, progress, warn
 from ...transforms.sensitive import NOUNS, Found, Kind, Unescaped
 from ..store import Dataset
 
-_STOPPING = ("email", "key")  # numbers are told apart less surely, so they only warn
 _SHOWN = 5
 
 
-def scan(dataset: Dataset, texts: Iterable[Path], *, allowed: bool) -> None:
-    """Refuse e-mail addresses and keys in the rows or the `texts`, unless they are `allowed`."""
+def scan(dataset: Dataset, texts: Iterable[Path], *, public: bool, allowed: bool) -> None:
+    """Refuse keys in the rows or the `texts`, and personal data in `public` ones, unless `allowed`."""
+    kinds = NOUNS if public else ("key",)
     counts: Counter[Kind] = Counter()
     examples: dict[Kind, dict[str, str]] = {kind: {} for kind in NOUNS}
     for place, text in itertools.chain(_cells(dataset), *map(_lines, texts)):
-        for found in Unescaped(text).find():
+        for found in Unescaped(text).find(kinds):
             counts[found.kind] += 1
             if len(examples[found.kind]) < _SHOWN:
                 examples[found.kind].setdefault(_hint(found), place)
@@ -29,13 +29,13 @@ def scan(dataset: Dataset, texts: Iterable[Path], *, allowed: bool) -> None:
     for kind, count in counts.items():
         listed = "".join(f"\n  {hint} in {place}" for hint, place in examples[kind].items())
         finding = f"a likely {NOUNS[kind]} in {counted(count, 'place')}, such as:{listed}"
-        if kind in _STOPPING and not allowed:
+        if not allowed:
             stopping.append(f"Found {finding}\n")
         else:
             warn(f"found {finding}")
     if stopping:
         raise CiprError(
-            f"nothing was sent, since this may not be fit to be public.\n{''.join(stopping)}"
+            f"nothing was sent, since this may not be fit to share.\n{''.join(stopping)}"
             "Build again with `prepare: [redact]`, or pass --allow-sensitive if these are harmless."
         )
 

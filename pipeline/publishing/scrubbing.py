@@ -8,10 +8,9 @@ from typing import Any
 import msgspec
 
 from ...core.jsontext import Json
+from ...support.urls import REMOVED, without_credentials
 from ...transforms.sensitive import NOUNS, Unescaped
 from ..store import BuildInfo
-
-REMOVED = "<removed>"
 
 _ROOT = r"(?:~[\w.-]*|\.\.|\$\{?HOME\}?|[A-Za-z]:)[/\\]|\\\\(?=\w[\w.-]+\\)"
 _PUBLIC = r"(?!hf://datasets/|cache://)"
@@ -25,14 +24,37 @@ _PLACE_IN_TEXT = re.compile(
 )
 _SLASH = re.compile(r"[/\\]")
 _ABOVE_OWNERS = re.compile(r"(?:[/\\](?:home|Users)|:/)$")  # what follows is a user's name, or a host's
-_URL_CREDENTIAL = re.compile(
-    r"""(?<=://)[^\s/"']{1,400}(?=@)|(?<=[?&])([\w-]{0,30}(?:sig|signature|token|key|credential)=)[^\s&"']++""",
-    re.IGNORECASE,
-)
-_SECRET_NAME = re.compile(
-    r"(?:token|secret|password|passwd|credentials?|authorization|(?:api|access|secret)[_-]?key)$", re.I
+_SECRET = r"(?:token|secret|password|passwd|credentials?|authorization|cookie|(?:api|access|secret)[_-]?key)"
+_SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
+_CREDENTIAL = re.compile(
+    rf"""(?<=://)[^\s/"']{{1,400}}(?=@)
+    | (?<=[?&])([\w-]{{0,30}}(?:sig|signature|key|auth|{_SECRET})=)[^\s&"']++
+    | ({_SECRET}["'\]]{{0,2}}(?::[ ]?str)?[ ]{{0,8}}[:=][ ]{{0,8}}["'])[^"'\n]++(?=["'])  # in code""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _PROSE = ("citation", "license")
+
+
+def without_keys(code: str) -> str:
+    """For the dataset's own folder, where paths may stand but no credential."""
+    return Scrubber().without(code, ("key",))
+
+
+def settings_without_credentials(setting: Any, name: str = "", is_own: bool = False) -> Any:
+    """Likewise. They stand in the places that a manifest reads, and in the options of the user's own code."""
+    is_secret = is_own and _SECRET_NAME.search(name)
+    if isinstance(setting, dict):
+        return {
+            key: settings_without_credentials(value, name if is_secret else key, is_own or ":" in key)
+            for key, value in setting.items()
+        }
+    if isinstance(setting, list):
+        return [settings_without_credentials(item, name, is_own) for item in setting]
+    if is_secret and type(setting) in (str, int):
+        return REMOVED
+    if isinstance(setting, str) and (is_own or name in ("path", "tools", "donors", "where")):
+        return without_keys(without_credentials(setting)) if is_own else without_credentials(setting)
+    return setting
 
 
 class Scrubber:
@@ -74,8 +96,11 @@ class Scrubber:
         for folder in sorted((f for f in self.folders if " " in f and f in text), key=len, reverse=True):
             # No general pattern can tell where a name with a space ends.
             text = re.sub(rf"{re.escape(folder)}{_REST}*", lambda match: self._shortened(match[0]), text)
-        text = _PLACE_IN_TEXT.sub(lambda match: self._shortened(match[0]), text)
-        text = _URL_CREDENTIAL.sub(lambda match: self._removal(match[0], match[1] or ""), text)
+        return self.without(_PLACE_IN_TEXT.sub(lambda match: self._shortened(match[0]), text), kinds)
+
+    def without(self, text: str, kinds: Collection[str]) -> str:
+        """Credentials go, and what `redact` would find of these `kinds`."""
+        text = _CREDENTIAL.sub(lambda match: self._removal(match[0], match[1] or match[2] or ""), text)
         view = Unescaped(text)
         found = (each for each in view.find() if each.kind in kinds)
         return view.replaced(each._replace(value=self._removal(each.value)) for each in found)

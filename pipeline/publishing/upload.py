@@ -10,8 +10,9 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 
 from ...core.errors import CiprError
+from ...support.files import sha256
 from ...support.hub import explained
-from ..store import CARD, INDEX, REJECTS, Dataset
+from ..store import CARD, INDEX, REJECTS, BuildInfo, Dataset
 
 _KIND = "dataset"
 _BLANK_CARD = re.compile(rb"\s*(---\r?\n(license: .*\n)?---\s*)?")  # as the Hub's form for a new one makes it
@@ -24,7 +25,9 @@ class Commit(NamedTuple):
     removed: list[str]
 
 
-def upload(files: Mapping[str, Path], repo: str, revision: str | None, *, public: bool, title: str) -> Commit:
+def upload(
+    files: Mapping[str, Path], repo: str, revision: str | None, *, public: bool, overwrite: bool, title: str
+) -> Commit:
     api = HfApi()
     with explained(f"cannot publish to {repo}"):
         api.create_repo(repo, repo_type=_KIND, private=not public, exist_ok=True)
@@ -34,7 +37,8 @@ def upload(files: Mapping[str, Path], repo: str, revision: str | None, *, public
             parent, is_new_branch = api.dataset_info(repo, revision=revision).sha, False
         except RevisionNotFoundError:
             parent, is_new_branch = found.sha, True
-        stale = sorted(_our_shards(api, repo, parent).difference(files))
+        new = None if overwrite else Dataset(files[INDEX].parent).info
+        stale = sorted(_our_shards(api, repo, parent, new).difference(files))
         if revision and is_new_branch:
             api.create_branch(repo, repo_type=_KIND, branch=revision, revision=parent, exist_ok=True)
 
@@ -64,7 +68,7 @@ def _check_visibility(repo: str, *, is_public: bool, wanted: bool) -> None:
         )
 
 
-def _our_shards(api: HfApi, repo: str, commit: str | None) -> set[str]:
+def _our_shards(api: HfApi, repo: str, commit: str | None, new: BuildInfo | None) -> set[str]:
     """The files that the last upload listed. Any other file is someone else's, whatever its name."""
     present = set(api.list_repo_files(repo, repo_type=_KIND, revision=commit))
     with tempfile.TemporaryDirectory() as folder:
@@ -74,10 +78,28 @@ def _our_shards(api: HfApi, repo: str, commit: str | None) -> set[str]:
             _check_unused(repo, present, Path(folder, CARD))
             return set()
         try:
-            return present & {shard.path for shard in Dataset(folder).info.shards}
+            old = Dataset(folder).info
         except CiprError as error:
             cause = str(error).replace(folder, repo)
             raise CiprError(f"nothing was sent, since it would replace this file: {cause}") from None
+        if new and (loss := _loss(old, new, Path(folder, CARD))):
+            raise CiprError(f"nothing was sent, since {repo} {loss}: pass --overwrite to replace it")
+    return present & {shard.path for shard in old.shards}
+
+
+def _loss(old: BuildInfo, new: BuildInfo, card: Path) -> str | None:
+    """What the upload would cost, beyond an earlier build of the same data."""
+
+    def inputs(info: BuildInfo) -> set[str]:
+        return {mark for file in info.inputs for mark in (file.source, file.sha256) if mark}
+
+    if inputs(old).isdisjoint(inputs(new)):
+        return "holds a dataset that was built from other files"
+    if new.limit and not old.limit:
+        return "holds a whole dataset, and this one was built with --limit"
+    if old.card and card.is_file() and sha256(card) != old.card:
+        return f"has a {CARD} that was edited there"
+    return None
 
 
 def _check_unused(repo: str, present: set[str], card: Path) -> None:

@@ -65,7 +65,7 @@ def validate(folder: str, as_json: bool) -> None:
     if as_json or not faults:
         found = {"valid": not faults, "rows": rows, "shards": len(shards), "faults": dict(faults)}
         amount = f"{counted(rows, 'row')} in {counted(len(shards), 'shard')}"
-        print_result(found, as_json, f"{folder} is valid: {amount}.")
+        print_result(found, as_json, f"{dataset} is valid: {amount}.")
     faults.refuse(dataset)
 
 
@@ -111,12 +111,14 @@ def report(
     """Write a page of counts, leaks, overlap and sample pairs."""
     from ...support.files import write_whole
     from ..store import Dataset
-    from .report import report_page
+    from .report import is_report, report_page
     from .survey import survey
 
     dataset, out = Dataset(folder), out or Path("" if is_url(folder) else folder, "report.html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise CiprError(f"--out should name an .html file, not {out}")
+    if out.exists() and not is_report(out.read_bytes()):
+        raise CiprError(f"{out} is not a dataset's report: remove it, or choose another name with --out")
     found = survey(dataset, perturbation or next(iter(dataset.info.configs)), list(map(Dataset, against)))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(out, report_page(dataset, found).encode())

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -28,6 +29,11 @@ _CHARTS = {
     "canonical characters": "Characters of JSON, canonical",
     "perturbed characters": "Characters of JSON, perturbed",
 }
+_HEAD = re.compile(rb"<!doctype html>.{0,300}default-src 'none'.{0,200}<title>Dataset ", re.DOTALL)
+
+
+def is_report(page: bytes) -> bool:
+    return bool(_HEAD.match(page))
 
 
 def report_page(dataset: Dataset, found: Survey) -> str:

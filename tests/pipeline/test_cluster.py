@@ -10,7 +10,7 @@ from moto.server import ThreadedMotoServer
 
 from cipr.core import CiprError
 from cipr.pipeline import Dataset, build, cli, locks, plan
-from cipr.pipeline.output import staging
+from cipr.pipeline.output import OWNER, staging
 from cipr.support.storage import Storage
 from helpers import all_rows, contents
 from stopping import RECORDS, SLICE, STEP, Job
@@ -59,7 +59,9 @@ def job(tmp_path, monkeypatch, s3):
 
 
 def stored(s3, url):
-    return {path.partition("/out/")[2]: s3.cat_file(path) for path in s3.find(url)}
+    return {
+        path.partition("/out/")[2]: s3.cat_file(path) for path in s3.find(url) if not path.endswith(OWNER)
+    }
 
 
 def test_ray_gives_the_local_bytes_though_a_node_is_killed(job, s3):

@@ -87,7 +87,10 @@ def test_nothing_local_is_uploaded_and_the_copy_is_valid(hub, tmp_path):
     steps = [{f"{folder}/s.py:Mine": {"token": "hunter2"}}]
     dataset = build({"sources": [str(folder)], "prepare": steps, "max_rejects": 1}, tmp_path / "out")
     code = {f"{folder}/s.py": f"# In {folder}/s.py\nKEY = '{KEY}'"}
-    write_json(dataset.folder / "build.json", msgspec.structs.replace(dataset.info, code=code))
+    manifest = dataset.info.manifest | {"prepare": steps}  # as the first release stored it
+    write_json(
+        dataset.folder / "build.json", msgspec.structs.replace(dataset.info, code=code, manifest=manifest)
+    )
     before = contents(dataset.folder)
     secrets = ["acme", "client", tmp_path.name, "hunter2", KEY, EMAIL]
     assert all(secret.encode() in b"".join(before.values()) for secret in secrets)
@@ -123,6 +126,21 @@ def test_one_commit_removes_our_stale_shards_and_nothing_else(hub, dataset, tmp_
     )
     assert repo.files().keys() == {".gitattributes", *theirs, *OURS, *shards(newer)}
     assert "already holds" in run(newer) and len(repo.commits) == 4
+
+
+@pytest.mark.parametrize("loss", ["other files", "--limit", "edited there"])
+def test_nothing_but_an_earlier_build_is_replaced_unasked(hub, tmp_path, loss):
+    manifest = {"sources": [str(write_jsonl(tmp_path / "week.jsonl", [record("Hail?"), record("Fog?")]))]}
+    run(build(manifest, tmp_path / "first"))
+    if loss == "edited there":
+        hub.repos[NAME].commit({"README.md": hub.pushed["README.md"] + b"Ask Noor before use."})
+    manifest = {"sources": [str(DEMO)]} if loss == "other files" else manifest | {"seed": 4}
+    second = build(manifest, tmp_path / "second", limit=1 if loss == "--limit" else None)
+    before = hub.repos[NAME].files()
+
+    assert loss in run(second, fails=True) and hub.repos[NAME].files() == before
+    run(second, "--overwrite")
+    assert hub.repos[NAME].files().keys() == {".gitattributes", *OURS, *shards(second)}
 
 
 def test_a_dataset_in_storage_is_published_too(hub, tmp_path):
@@ -231,6 +249,8 @@ def test_a_dry_run_needs_no_token_and_shows_what_would_be_sent(hub, dataset, mon
     [
         ({"request": f"Hello,\n{EMAIL}"}, {}, "a…@corp.io in twins, row in:1:0, messages"),
         ({"auth": {"with": KEY}}, {}, "sk-Zq7… in twins, row in:1:0, meta"),
+        ({"request": "Ring +44 20 7183 8750"}, {}, "likely phone number"),
+        ({"request": "Charge 4539 1488 0343 6467"}, {}, "likely card number"),
         ({"id": EMAIL}, {}, "twins, row in:1:0, source_id"),
         (
             {},
@@ -239,11 +259,11 @@ def test_a_dry_run_needs_no_token_and_shows_what_would_be_sent(hub, dataset, mon
         ),
     ],
 )
-def test_a_public_upload_stops_on_addresses_and_keys(hub, tmp_path, fields, manifest, place):
+def test_a_public_upload_stops_on_personal_data_and_any_on_keys(hub, tmp_path, fields, manifest, place):
     dataset = build_records(tmp_path, [record(**fields)], **manifest)
     message = run(dataset, "--public", fails=True)
     assert place in message and EMAIL not in message and KEY not in message and hub.paths == []
-    run(dataset, repo="owner/private")
+    run(dataset, repo="owner/private", fails="auth" in fields)
     run(dataset, "--public", "--allow-sensitive")
     assert not hub.repos[NAME].private
 

@@ -38,7 +38,9 @@ def job(tmp_path, monkeypatch):
     """An older dataset stands in `out`, and an unbroken build of the manifest in `whole`."""
     monkeypatch.setattr(plan, "SLICE_RECORDS", SLICE)
     job = Job(tmp_path)
-    job.old = contents(build({"sources": [str(DEMO)]}, job.out).folder)
+    job.manifest.write_text(f"sources: ['{DEMO}']")
+    job.old = contents(build(job.manifest, job.out).folder)
+    job.write()
     job.whole = contents(build(job.manifest, tmp_path / "whole").folder)
     job.built()
     return job
@@ -95,16 +97,16 @@ def test_an_unchanged_rebuild_does_nothing_and_a_new_perturbation_is_built_alone
 
     build(job.manifest, job.out)
     before, _ = stamps(), job.built()
-    build(job.manifest, job.out)
+    build(job.manifest, job.out, reuse=True)
     assert (stamps(), job.built()) == (before, [])
 
     job.write("  more: {steps: *probed, canonicalize: false}\n")
-    build(job.manifest, job.out)
+    build(job.manifest, job.out, reuse=True)
     assert job.built() == ALL
     assert contents(job.out) == contents(build(job.manifest, job.folder / "fresh").folder)
 
     job.built(), job.write()
-    assert (contents(build(job.manifest, job.out).folder), job.built()) == (job.whole, [])
+    assert (contents(build(job.manifest, job.out, reuse=True).folder), job.built()) == (job.whole, [])
     build(job.manifest, job.out, reuse=False)
     assert job.built() == ALL
 
@@ -138,7 +140,7 @@ def test_nothing_stale_is_reused(job, monkeypatch, change, is_finished):
         "seed": lambda: job.write("seed: 1\n"),
         "release": lambda: monkeypatch.setattr(keys, "release", lambda: "another"),
     }[change]()
-    build(job.manifest, job.out)
+    build(job.manifest, job.out, reuse=True)
     assert job.built() == ALL
 
 
@@ -148,7 +150,8 @@ def test_a_step_with_no_source_of_its_own_is_never_reused(tmp_path):
             def apply(self, sample, context):
                 return sample.replace(tools=tuple(t.replace(description=description) for t in sample.tools))
 
-        return all_rows(build_records(tmp_path, [record()], perturbations={"twins": [Describe()]}))[0]
+        manifest = {"sources": [str(DEMO)], "perturbations": {"twins": [Describe()]}}
+        return all_rows(build(manifest, tmp_path, reuse=True))[0]
 
     assert (
         "first" in described("first")["perturbed_tools"]

@@ -241,6 +241,8 @@ def test_toolrl_is_fetched_from_its_commit_and_checked(tmp_path, monkeypatch):
         assert not list(tmp_path.rglob("*.parquet"))
         server.files["test.parquet"] = table(80)
         folder = fetch.fetch("toolrl", server.url)
-        assert fetch.fetch("toolrl", f"{server.url}/unused") == folder
+        with pytest.raises(CiprError, match="404"):  # another origin may hold other rows
+            fetch.fetch("toolrl", f"{server.url}/other")
+        assert fetch.fetch("toolrl") == folder
     dataset = build(ROOT / "manifests/paper/toolrl.yaml", tmp_path / "out", limit=2)
     assert dataset.config("twins").rows == {"train": 30}
