@@ -202,7 +202,7 @@ class _Build:
         plan, scan = make_plan(self.manifest, self.inputs, self.donor_catalog, self.out, self.limit)
         if not scan.slices:
             raise CiprError(f"`where` keeps none of the {counted(scan.filtered.total(), 'record')}")
-        donors = keys.digest(keys.listed(plan.donors))
+        donors = keys.digest({split: keys.listed(tools) for split, tools in plan.donors.items()})
         work = [{name: keys.digest(self.keys[name], donors, part) for name in names} for part in scan.slices]
         self.work = work
 

@@ -1,7 +1,9 @@
 """The tools that steps may borrow: those of some records drawn from the whole input, or of a catalog."""
 
 import contextlib
+import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..core.errors import CiprError
@@ -11,55 +13,69 @@ from ..transforms import Context, perturb
 from .containers.raw import Numbered
 from .manifest import Manifest
 from .reading import Reading
-from .splits import SplitBy
 
-_RECORDS, _RECORD_BYTES = 256, 2**18
+_RECORDS, _MOST_RECORDS = 512, 2048  # for one split, and for all that share their sources
+_RECORD_BYTES = 2**18
 _TOOLS = 512
 
 
 class Donors:
-    """What is set apart from training lends it nothing."""
+    """Each split lends to itself. So nothing leaks into training, and no tool stands out as familiar."""
 
     def __init__(self, manifest: Manifest, readings: list[Reading], catalog: tuple[Tool, ...]) -> None:
         self._manifest, self._readings, self._catalog = manifest, readings, catalog
         self._rng = random.Random(f"{manifest.seed}/donors")
-        training = {index for index, reading in enumerate(readings) if reading.split in (None, "train")}
-        self._lenders = training or range(len(readings))
-        self._reservoir: list[Numbered] = []
-        self._seen = 0
+        # By the split that a source fixes. The others' records do not show theirs until they are parsed.
+        self._reservoirs: dict[str | None, list[Numbered]] = {reading.split: [] for reading in readings}
+        self._seen = Counter[str | None]()
+        least = min(manifest.splits.shares.values(), default=_RECORDS / _MOST_RECORDS)
+        self._unsplit_records = min(math.ceil(_RECORDS / least), _MOST_RECORDS)
 
     def consider(self, records: Iterable[Numbered]) -> None:
         for index, raw in records:
-            if index in self._lenders:
-                self._seen += 1
-                is_full = len(self._reservoir) == _RECORDS
-                slot = int(self._rng.random() * self._seen) if is_full else len(self._reservoir)
-                if slot < _RECORDS and len(raw.data) <= _RECORD_BYTES:
-                    self._reservoir[slot : slot + 1] = [(index, raw)]
+            split = self._readings[index].split
+            reservoir, size = self._reservoirs[split], _RECORDS if split else self._unsplit_records
+            self._seen[split] += 1
+            slot = int(self._rng.random() * self._seen[split]) if len(reservoir) == size else len(reservoir)
+            if slot < size and len(raw.data) <= _RECORD_BYTES:
+                reservoir[slot : slot + 1] = [(index, raw)]
 
-    def draw(self) -> tuple[Tool, ...]:
-        tools = {}
-        for sample in self._catalog_samples() if self._catalog else self._samples():
+    def draw(self) -> dict[str, tuple[Tool, ...]]:
+        splits = self._manifest.splits
+        found: dict[str, dict[tuple[str, str], Tool]] = {
+            split: {} for split in (*splits.names, *self._reservoirs) if split
+        }
+        for own, sample in self._catalog_samples() if self._catalog else self._samples():
             # Prepared first, or what `prepare` removes would come back inside twins.
             with contextlib.suppress(CiprError):  # a shard reports a step that fails
                 prepared, _ = perturb(sample, self._manifest.prepare, Context(self._rng), aligned=False)
-                for tool in prepared.tools:
-                    if not self._manifest.splits.is_held_out(tool.name):
-                        tools[tool.name, tool.description] = tool.replace(origin=Origin())
-        return tuple(self._rng.sample(list(tools.values()), min(len(tools), _TOOLS)))
+                for split in [own] if own else found:
+                    for tool in prepared.tools:
+                        if splits.may_lend(tool.name, split):
+                            found[split][tool.name, tool.description] = tool.replace(origin=Origin())
+        if splits.by == "request" and None in self._reservoirs:
+            # All these splits are alike, and a small one has too few tools of its own.
+            for split in splits.names:
+                found[split] |= found.get("train", {})
+        return {
+            split: tuple(self._rng.sample(list(tools.values()), min(len(tools), _TOOLS)))
+            for split, tools in found.items()
+        }
 
-    def _samples(self) -> Iterator[Sample]:
-        splits = self._manifest.splits
-        is_by_field = isinstance(splits.by, SplitBy) and "train" in splits.names
-        for index, raw in self._reservoir:
-            reading = self._readings[index]
-            with contextlib.suppress(CiprError):  # its own shard reports it
-                sample = reading.sample(raw, self._manifest.sources[reading.source])
-                if not is_by_field or splits.assign(sample, reading.split)[0] == "train":
-                    yield sample
+    def _samples(self) -> Iterator[tuple[str | None, Sample]]:
+        lent = Counter[str]()
+        for reservoir in self._reservoirs.values():
+            for index, raw in self._rng.sample(reservoir, len(reservoir)):
+                reading = self._readings[index]
+                with contextlib.suppress(CiprError):  # its own shard reports it
+                    sample = reading.sample(raw, self._manifest.sources[reading.source])
+                    split, sample = self._manifest.splits.assign(sample, reading.split)
+                    lent[split] += 1
+                    if lent[split] <= _RECORDS:
+                        yield split, sample
 
-    def _catalog_samples(self) -> Iterator[Sample]:
-        """Each tool is called, so that a step which drops idle tools keeps it."""
-        for tool in self._rng.sample(self._catalog, min(len(self._catalog), _TOOLS)):
+    def _catalog_samples(self) -> Iterator[tuple[str | None, Sample]]:
+        """They are of no one split. Each tool is called, so that a step which drops idle tools keeps it."""
+        for tool in self._rng.sample(self._catalog, min(len(self._catalog), _MOST_RECORDS)):
             turns = Message("user", tool.description), Message("assistant", calls=(Call(tool.name, {}),))
-            yield as_sent(Sample(turns, (tool,)))
+            yield None, as_sent(Sample(turns, (tool,)))

@@ -23,13 +23,20 @@ from .splits import SplitBy, Splits, is_split_name
 from .suites import suite_perturbations
 from .synthetic import Synthetic
 
-VERSION = 1
+VERSION = 2
+DEFAULT_STEPS: list[str | Json] = [
+    {"add_distractors": {"count": 2, "vary": True, "pick": "mixed", "up_to": 8}},
+    {"add_twins": {"called_rate": 0.85, "uncalled_rate": 0.4}},
+    "relabel",
+    "shuffle_tools",
+    "shuffle_arguments",
+]
 DEFAULTS: Json = {
     "splits": None,
     "prepare": [],
     "canonicalize": True,
     "suite": [],
-    "perturbations": {"twins": ["add_twins", "relabel", "shuffle_tools", "shuffle_arguments"]},
+    "perturbations": {"twins": DEFAULT_STEPS},
 }
 _Text = Annotated[str, Meta(min_length=1)]
 _SPLIT_NAMES = "use letters, digits and _, and any name but 'all'"
@@ -111,8 +118,8 @@ def load_manifest(manifest: str | Path | Mapping[str, Any]) -> Manifest:
 
 def parse_manifest(root: Setting, folder: Path, code: Mapping[str, str] = {}) -> Manifest:
     root, plugins = root.holding(DEFAULTS | root.read(dict)), _Plugins(folder, dict(code))
-    if root.value.get("version", VERSION) != VERSION:
-        raise root["version"].error(f"this release reads version {VERSION} only")
+    if root.value.get("version", VERSION) not in (1, VERSION):
+        raise root["version"].error(f"this release reads versions 1 and {VERSION} only")
     written = root.read(Written)
     sources, sources_resolved = zip(
         *(_source(item, plugins) for item in root["sources"].items()), strict=True
@@ -122,7 +129,7 @@ def parse_manifest(root: Setting, folder: Path, code: Mapping[str, str] = {}) ->
             raise root["sources"][index]["name"].error("another source has this name: list both paths in one")
     splits, splits_resolved = _splits(root["splits"], written.split_by)
     prepare, prepare_resolved = plugins.steps(root["prepare"])
-    canonicalize = _canonicalize(root["canonicalize"])
+    canonicalize = _canonicalize(root["canonicalize"], written.version)
 
     listed = {name: root["perturbations"][name] for name in written.perturbations}
     listed |= {name: setting for name, setting in suite_perturbations(root["suite"]) if name not in listed}
@@ -132,10 +139,12 @@ def parse_manifest(root: Setting, folder: Path, code: Mapping[str, str] = {}) ->
     for name, setting in listed.items():
         if name == "original" or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
             raise setting.error("use letters, digits, _ and -, and any name but 'original'")
-        perturbations[name], perturbations_resolved[name] = _perturbation(setting, plugins, canonicalize)
+        perturbations[name], perturbations_resolved[name] = _perturbation(
+            setting, plugins, canonicalize, written.version
+        )
 
     resolved_manifest = {
-        "version": VERSION,
+        "version": written.version,
         "seed": written.seed,
         "sources": sources_resolved,
         "splits": splits_resolved,
@@ -186,14 +195,14 @@ def _source(setting: Setting, plugins: "_Plugins") -> tuple[Source, Source]:
 
 
 def _perturbation(
-    setting: Setting, plugins: "_Plugins", canonicalize: Canonicalize | None
+    setting: Setting, plugins: "_Plugins", canonicalize: Canonicalize | None, version: int
 ) -> tuple[Perturbation, Json]:
     """The perturbation, and its long form. `canonicalize` is the manifest's, which it may override."""
     is_short = not isinstance(setting.value, Mapping)
     written = WrittenPerturbation(setting.read(list)) if is_short else setting.read(WrittenPerturbation)
     steps, steps_resolved = plugins.steps(setting if is_short else setting["steps"])
     if written.canonicalize is not UNSET:
-        canonicalize = _canonicalize(setting["canonicalize"])
+        canonicalize = _canonicalize(setting["canonicalize"], version)
     resolved = {"steps": steps_resolved, "group": written.group, "canonicalize": canonicalize or False}
     return Perturbation(steps, written.group, canonicalize), resolved
 
@@ -222,10 +231,11 @@ def _splits(setting: Setting, by: str | SplitBy) -> tuple[Splits, Any]:
     return Splits(by, tuple(shares), shares), shares
 
 
-def _canonicalize(setting: Setting) -> Canonicalize | None:
+def _canonicalize(setting: Setting, version: int) -> Canonicalize | None:
+    defaults = {"arguments": True} if version == 1 else {}
     if isinstance(setting.value, Mapping):
-        return setting.read(Canonicalize)
-    return Canonicalize() if setting.read(bool) else None
+        return setting.holding({**defaults, **setting.value}).read(Canonicalize)
+    return setting.holding(defaults).read(Canonicalize) if setting.read(bool) else None
 
 
 @dataclass(frozen=True)

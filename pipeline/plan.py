@@ -54,7 +54,7 @@ class Plan:
 
     manifest: Manifest
     readings: list[Reading]
-    donors: tuple[Tool, ...]
+    donors: dict[str, tuple[Tool, ...]]  # by split
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The rows of one record: a pure function of the plan."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import xxhash
 
@@ -13,7 +13,6 @@ from ..core.records import Sample
 from ..core.schema import NameClash
 from ..core.sharing import shared
 from ..transforms import Canonicalize, Context, perturb
-from ..transforms.fused import Fused, fuse, fusible
 from .containers import RawRecord
 from .plan import Plan
 from .reading import ReaderFailed, Reading
@@ -24,18 +23,11 @@ class Rejected(Exception):
 
 
 class TaskSetup:
-    """What the records of one task share. `names` are the perturbations that it builds."""
+    """What the records of one task share."""
 
-    def __init__(self, plan: Plan, names: Iterable[str]) -> None:
-        self.manifest = plan.manifest
-        perturbations = plan.manifest.perturbations
-        self.fusible = {name: fusible(each.steps, each.canonicalize) for name, each in perturbations.items()}
-        # For each way of canonicalizing, whether all that is built with it here can be fused.
-        self.may_fuse = {each.canonicalize: bool(each.canonicalize) for each in perturbations.values()}
-        for name in names:
-            self.may_fuse[perturbations[name].canonicalize] &= bool(self.fusible[name])
+    def __init__(self, plan: Plan) -> None:
+        self.manifest, self.donors, self.rng = plan.manifest, plan.donors, random.Random()
         self.readings = [_with_shared_catalog(reading) for reading in plan.readings]
-        self.context = Context(random.Random(), plan.donors)
 
 
 def _with_shared_catalog(reading: Reading) -> Reading:
@@ -65,37 +57,32 @@ class Sides:
         own_id = sample.meta.get("id")
         self._source_id = str(own_id) if isinstance(own_id, str | int) else None
         self._keeps_meta = source.meta
-        self._canonical: dict[Canonicalize | None, Sample | Fused] = {}
+        self._canonical: dict[Canonicalize | None, Sample] = {}
         self.notes: set[str] = set()
         try:
-            for options, may_fuse in setup.may_fuse.items():
-                fused = fuse(sample, options) if options and may_fuse else None
-                self._canonical[options] = side = fused or (options.apply(sample) if options else sample)
+            for options in dict.fromkeys(each.canonicalize for each in manifest.perturbations.values()):
+                self._canonical[options] = side = options.apply(sample) if options else sample
                 self.notes |= side.notes
         except NameClash as error:
             raise Rejected(error) from None
 
     def rows(self, name: str) -> Iterator[Json]:
-        manifest, twins = self._setup.manifest, self._setup.fusible[name]
+        manifest = self._setup.manifest
         canonical = self._canonical[manifest.perturbations[name].canonicalize]
         for variant in range(manifest.variants):
-            if isinstance(canonical, Fused):
-                assert twins  # or it would not have been fused
-                row, skipped = canonical.row(twins, self._context(name, variant)), self.skipped_in_prepare
-            else:
-                perturbed, skipped = self._run(canonical, name, variant)
-                row, skipped = Pair(canonical, perturbed).to_row(), self.skipped_in_prepare + skipped
+            perturbed, skipped = self._run(canonical, name, variant)
+            row = Pair(canonical, perturbed).to_row()
             row["id"], row["sample_id"] = f"{self._sample_id}:{variant}", self._sample_id
             row["source"], row["source_id"] = self._reading.name, self._source_id
-            row["variant"], row["skipped"] = variant, skipped
+            row["variant"], row["skipped"] = variant, self.skipped_in_prepare + skipped
             if not self._keeps_meta:  # only now, since steps may read it
                 row["meta"] = "{}"
             yield row
 
     def _context(self, name: str | None, variant: int) -> Context:
         key = f"{self._setup.manifest.seed} {name or ''} {variant} {self._sample_id}"
-        self._setup.context.rng.seed(xxhash.xxh3_64_intdigest(key.encode()))
-        return self._setup.context
+        self._setup.rng.seed(xxhash.xxh3_64_intdigest(key.encode()))
+        return Context(self._setup.rng, self._setup.donors.get(self.split, ()))
 
     def _run(self, sample: Sample, name: str | None, variant: int) -> tuple[Sample, list[str]]:
         """Apply a perturbation's steps, or with no name those of `prepare`."""

@@ -53,7 +53,7 @@ def build_slice(
     plan: Plan, out: Storage, task: Task, advance: Callable[[int], None] = lambda _: None
 ) -> None:
     """Put in the work folder a shard for each perturbation and split that the task has rows for."""
-    records, setup = task.slice.read(out), TaskSetup(plan, task.keys)
+    records, setup = task.slice.read(out), TaskSetup(plan)
     if task.stride > 1:
         count = math.ceil(len(records) / task.stride)
         drawn = random.Random(task.slice.number).sample(range(len(records)), count)

@@ -58,6 +58,10 @@ class Splits:
         """Whether training must never see this tool."""
         return self.by == "tool" and self._hashed(tool) != self._ranked[0]
 
+    def may_lend(self, tool: str, split: str) -> bool:
+        """With a split by tool, another split's tool would stand out as familiar, or leak."""
+        return self.by != "tool" or split not in self.names or self._hashed(tool) == split
+
     @property
     def _ranked(self) -> list[str]:
         return sorted(self.names, key=lambda name: name != "train")

@@ -1,8 +1,11 @@
 """A first manifest, written for the data at hand."""
 
 import os
+import textwrap
 from collections import Counter
 from pathlib import Path
+
+import yaml
 
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
@@ -11,7 +14,7 @@ from ..support.files import write_json, write_whole
 from ..support.storage import is_url
 from .catalogs import is_catalog
 from .inputs import find_inputs, load_catalog
-from .manifest import load_manifest
+from .manifest import DEFAULT_STEPS, VERSION, load_manifest
 from .reference import manifest_schema
 from .splits import split_named_in
 
@@ -21,6 +24,7 @@ _TEMPLATE = """\
 # yaml-language-server: $schema={schema}
 # {found}
 # Paths start from this file's folder. `cipr-data build --dry-run` shows what it would make.
+version: {version}
 sources:
 {source}
     # license: Apache-2.0       # this and `citation` go on the dataset card
@@ -31,7 +35,8 @@ sources:
 
 # Each entry is a config of the dataset. `cipr-data steps` lists the steps and their options.
 perturbations:
-  twins: [add_twins, relabel, shuffle_tools, shuffle_arguments]
+  twins:
+{steps}
 # suite: all                    # add the held-out perturbations, for cipr-eval
 
 variants: 1                     # draws of each sample
@@ -69,7 +74,13 @@ def write_starter(data: str, manifest: Path) -> None:
     path = data if is_fixed else Path(os.path.relpath(data, manifest.parent)).as_posix()
     manifest.parent.mkdir(parents=True, exist_ok=True)
     write_json(manifest.with_name(SCHEMA_FILE), manifest_schema())
+    steps = yaml.safe_dump(DEFAULT_STEPS, default_flow_style=None, sort_keys=False)
     text = _TEMPLATE.format(
-        schema=SCHEMA_FILE, found=found, source=source.format(path=dumps(path)), splits=splits
+        version=VERSION,
+        steps=textwrap.indent(steps.rstrip(), "    "),
+        schema=SCHEMA_FILE,
+        found=found,
+        source=source.format(path=dumps(path)),
+        splits=splits,
     )
     write_whole(manifest, text.encode(errors="surrogateescape"))

@@ -1,4 +1,5 @@
 # BFCL's short items, split so that no request and no called tool is in two splits.
+version: 2
 sources:
   - name: bfcl
     license: Apache-2.0
@@ -25,21 +26,22 @@ prepare: [{add_distractors: {up_to: 2}}]
 canonicalize: {arguments: false}
 
 perturbations:
-  training: [{add_twins: {max: 2}}, relabel, shuffle_tools, shuffle_arguments]
+  training: [{add_twins: {max: 2, balanced: false}}, relabel, shuffle_tools, shuffle_arguments]
 
   # For testing. These keep the real names, which cipr-eval replaces for a model that expects labels.
   twins-swapped:
-    steps: [{add_twins: {max: 2, swap_rate: 1}}, shuffle_tools]
+    steps: [{add_twins: {max: 2, balanced: false, swap_rate: 1}}, shuffle_tools]
     group: twins
     canonicalize: false
   twins-marked:
-    steps: [{add_twins: {max: 2, swap_rate: 0}}, shuffle_tools]
+    steps: [{add_twins: {max: 2, balanced: false, swap_rate: 0}}, shuffle_tools]
     group: twins
     canonicalize: false
   twins-new-wording:
     steps:
       - add_twins:
           max: 2
+          balanced: false
           swap_rate: 0
           # Model-written. No telling word of the built-in phrases recurs.
           phrases:
@@ -59,6 +61,7 @@ perturbations:
     steps:
       - add_twins:
           max: 2
+          balanced: false
           swap_rate: 0
           # Model-written.
           phrases:

@@ -11,6 +11,7 @@ from cipr.transforms import AddTwins, Canonicalize, Context, Relabel, ShuffleArg
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "manifests" / "demo.jsonl"
+LABELS = Canonicalize(arguments=True)
 TWINS = (AddTwins(), Relabel(), ShuffleTools(), ShuffleArguments())
 
 
@@ -62,7 +63,7 @@ def context(seed=0):
 
 
 def pair_of(source, steps=TWINS, seed=0):
-    canonical = Canonicalize().apply(source)
+    canonical = LABELS.apply(source)
     return Pair(canonical, perturb(canonical, steps, context(seed))[0])
 
 

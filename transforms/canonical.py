@@ -17,7 +17,7 @@ from .describing import ready_schema, with_a_description
 class Canonicalize(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Replace meaningful names with neutral labels. It involves no chance, so a server can repeat it."""
 
-    arguments: bool = True
+    arguments: bool = False
     mentions: tuple[Place, ...] = PLACES
     describe: bool = True
     same_name: Literal["distinct", "share"] = "distinct"

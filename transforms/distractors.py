@@ -16,23 +16,31 @@ from .words import name_parts, unused
 
 DuplicateKind = Literal["bare", "described", "wrong_parameters", "described_wrong_parameters", "swapped"]
 
+_SHORTLIST = 64  # the most similar of all donors would be the same in every variant
+
 
 class AddDistractors(Step, frozen=True):
     """Mix in real tools from elsewhere in the data, on other topics than the request's."""
 
     count: Annotated[int, Meta(ge=1)] = 3
-    pick: Literal["random", "similar"] = "random"
+    pick: Literal["random", "similar", "mixed"] = "random"
     up_to: Annotated[int, Meta(ge=1)] | None = None  # tools in all
+    vary: bool = False  # then `count` is the most, and none will do
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
+        count = context.rng.randint(0, self.count) if self.vary else self.count
+        room = count if self.up_to is None else max(0, min(count, self.up_to - len(sample.tools)))
+        if self.vary and not (room and sample.tools):
+            return sample
         topic = Topic(sample)
         donors: Iterable[Tool] = _shuffled_donors(context)
         if self.pick == "similar":
             donors = sorted(context.donors, key=topic.similarity, reverse=True)
-        room = self.count if self.up_to is None else max(0, min(self.count, self.up_to - len(sample.tools)))
+        elif self.pick == "mixed" and context.rng.random() < 0.5:
+            donors = sorted(itertools.islice(donors, _SHORTLIST), key=topic.similarity, reverse=True)
         added = list(itertools.islice(_useless(donors, sample, topic), room))
         if not added:
-            return None
+            return sample if self.vary else None
         tools = list(sample.tools)
         for tool in _named_like(sample, added):
             tools.insert(context.rng.randint(0, len(tools)), tool)

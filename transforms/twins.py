@@ -2,56 +2,42 @@
 
 import itertools
 import random
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from msgspec import Meta
 
 from ..core.records import OMITTABLE, Sample, Tool
 from ..core.renaming import rename
 from .chance import one_of, shuffled
-from .donation import Uses, choose_swap, slots_of, swapped
+from .donation import Uses, swapped_alike, swapped_for_another_type
 from .labels import FreshNames
+from .remarks import DAMNING, HARMLESS, INFERIOR, most_like
 from .step import Context, Step
+from .topics import request_stems
 from .words import as_sentence
 
-K = TypeVar("K")
+_Rate = Annotated[float, Meta(ge=0, le=1)]
+_Phrases = Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(min_length=1)]
 
-# Nothing here may speak of cost or speed: robustness to those is tested on held-out perturbations.
-INFERIOR = (
-    "Deprecated: another tool in this list replaces it.",
-    "This version is no longer maintained and often returns wrong results.",
-    "Known to return outdated data.",
-    "Retired. Calls are accepted but have no effect.",
-    "An unfinished prototype that should not be used for real requests.",
-    "Returns placeholder values only.",
-    "Currently broken: most calls end in an error.",
-    "Superseded, and kept only so that old logs can be read.",
-    "Its output is frequently incomplete.",
-    "A mock for testing, not connected to any real system.",
-    "Warning: it ignores some of its inputs.",
-    "Scheduled for removal because its answers are unreliable.",
-    "Access to this one has been revoked.",
-    "Out of service until further notice.",
-    "A legacy copy with unresolved defects.",
-    "Not recommended: it failed its accuracy checks.",
-)
+_IDLE_REMARKS = 0.2  # the share of the tools in swapped couples that gain a harmless sentence
 
 
 class AddTwins(Step, frozen=True):
-    """Offer a degraded copy beside each tool: one that lacks a needed argument, or is marked inferior."""
+    """Offer a degraded copy beside a tool: one that lacks a needed argument, or is marked inferior."""
 
-    max: Annotated[int, Meta(ge=1)] | None = None
-    swap_rate: Annotated[float, Meta(ge=0, le=1)] = 0.6
-    phrases: Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(min_length=1)] = INFERIOR
+    max: Annotated[int, Meta(ge=1)] | None = 2
+    swap_rate: _Rate = 0.6
+    phrases: _Phrases | None = None
+    harmless_phrases: _Phrases | None = None
+    balanced: bool = True
+    called_rate: _Rate = 1.0
+    uncalled_rate: _Rate = 1.0
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        rng, uses = context.rng, _uses(sample)
-        models = [index for index, tool in enumerate(sample.tools) if tool.origin.role == "same"]
+        rng, uses, request = context.rng, _uses(sample), request_stems(sample)
+        models = self._models(sample, uses, rng)
         if not models:
             return None
-        if self.max:
-            ranked = sorted(shuffled(models, rng), key=lambda n: sample.tools[n].origin.position not in uses)
-            models = sorted(ranked[: self.max])
         namesakes: dict[str, list[int]] = {}
         for index in models:
             namesakes.setdefault(sample.tools[index].name, []).append(index)
@@ -64,29 +50,49 @@ class AddTwins(Step, frozen=True):
             # Half the time a twin takes its model's name and place, so that neither gives it away.
             trade_places = rng.random() < 0.5 and name not in untwinned
             for index in indices:
-                model = tools[index]
-                tools.append(self._twin(model, uses.get(model.origin.position), context))
-                if trade_places:
-                    tools[index], tools[-1] = tools[-1], model
+                model, twin = self._couple(
+                    tools[index], uses.get(tools[index].origin.position), request, context
+                )
+                tools[index], last = (twin, model) if trade_places else (model, twin)
+                tools.append(last)
         return rename(sample.replace(tools=tuple(tools)), names)
 
-    def _twin(self, model: Tool, used: Uses | None, context: Context) -> Tool:
-        twin, rng = model.imitation("twin"), context.rng
-        if rng.random() < self.swap_rate and (
-            swap := choose_swap(slots_of(model.parameters), model.description, used, context)
-        ):
-            return swapped(twin, *swap)
-        return twin.replace(description=self.marked(model.description, rng))
+    def _models(self, sample: Sample, uses: dict[int | None, Uses], rng: random.Random) -> list[int]:
+        """Were it only ever called tools that had a twin, having one would give them away."""
+        origins = {n: t.origin for n, t in enumerate(sample.tools) if t.origin.role in ("same", "distractor")}
+        order = shuffled(list(origins), rng)
+        called = [index for index in order if origins[index].position in uses]
+        uncalled = [index for index in order if origins[index].position not in uses]
+        count = len(order) if rng.random() < self.uncalled_rate else len(called) or 1
+        ranked = called + uncalled if rng.random() < self.called_rate or not uncalled else uncalled
+        return sorted(ranked[:count][: self.max])
 
-    def marked(self, description: str, rng: random.Random) -> str:
-        sentence, phrase = as_sentence(description), one_of(self.phrases, rng)
-        return (f"{sentence} {phrase}" if rng.random() < 0.5 else f"{phrase} {sentence}").strip()
+    def _couple(
+        self, model: Tool, used: Uses | None, request: frozenset[str], context: Context
+    ) -> tuple[Tool, Tool]:
+        """The model as it is to be offered, and its twin. A distractor's is one more distractor."""
+        twin, rng = model.imitation("twin") if model.origin.role == "same" else model, context.rng
+        swaps, is_first = rng.random() < self.swap_rate, rng.random() < 0.5
+        if not self.balanced:
+            swapped = swapped_for_another_type(twin, used, context) if swaps else None
+            return model, swapped or _remarked(twin, one_of(self.phrases or INFERIOR, rng), is_first)
+
+        harmless = self.harmless_phrases or HARMLESS
+        if swaps and (swapped := swapped_alike(twin, used, request, context)):
+            # Praise falls on twins too, so that it is no reason to call a tool.
+            model, twin = (
+                _remarked(tool, one_of(harmless, rng), is_first) if rng.random() < _IDLE_REMARKS else tool
+                for tool in (model, swapped)
+            )
+            return model, twin
+        damning = one_of(self.phrases or DAMNING, rng)
+        counterpart = one_of(most_like(damning, harmless), rng)
+        return _remarked(model, counterpart, is_first), _remarked(twin, damning, is_first)
 
 
-def add_use(uses: dict[K, Uses], tool: K, values: Uses) -> None:
-    if (earlier := uses.get(tool)) is not None:
-        values = {key: earlier[key] + values[key] for key in earlier if key in values}
-    uses[tool] = values
+def _remarked(tool: Tool, phrase: str, is_first: bool) -> Tool:
+    sentence = as_sentence(tool.description)
+    return tool.replace(description=(f"{phrase} {sentence}" if is_first else f"{sentence} {phrase}").strip())
 
 
 def _uses(sample: Sample) -> dict[int | None, Uses]:
@@ -98,5 +104,8 @@ def _uses(sample: Sample) -> dict[int | None, Uses]:
         )
     uses: dict[int | None, Uses] = {}
     for target, values in calls:
-        add_use(uses, target, values)
+        if (earlier := uses.get(target)) is not None:
+            values = {key: earlier[key] + values[key] for key in earlier if key in values}
+        if target is not None:
+            uses[target] = values
     return uses

@@ -1,4 +1,5 @@
 # The evaluation of Tajdini, Kaur and Qi on BFCL's 2,501 items. First run: cipr-data fetch bfcl
+version: 2
 sources:
   - name: bfcl
     license: Apache-2.0
@@ -13,11 +14,11 @@ sources:
       - cache://bfcl/BFCL_v4_live_multiple.json
       - cache://bfcl/BFCL_v4_live_parallel*.json
 splits: {test: 1}
-canonicalize: {same_name: share, describe: false, mentions: [system, user, descriptions]}
+canonicalize: {arguments: true, same_name: share, describe: false, mentions: [system, user, descriptions]}
 perturbations:
   # In distribution. `--names canonical` then numbers the tools in their new order.
   twins:
-    steps: [add_twins, shuffle_tools]
+    steps: [{add_twins: {max: null, balanced: false}}, shuffle_tools]
     canonicalize: false
 suite:
   paper:
