@@ -22,7 +22,7 @@ def test_dataset_version_1():
     dataset = Dataset(STORED / "dataset-v1")
     rows = all_rows(dataset)
     assert [row["id"] for row in rows] == ["demo:1:0", "demo:2:0"]
-    assert dataset.config("twins").canonicalize == Canonicalize()
+    assert dataset.config("twins").canonicalize == Canonicalize(arguments=True)
     for row in rows:
         pair = Pair.from_row(row)
         assert pair.to_row().items() <= row.items()
@@ -33,7 +33,11 @@ def test_dataset_version_1():
 
 def test_model_info_version_1():
     info = ModelInfo.read(STORED / "model-v1")
-    assert (info.notation_setting, info.thinking, info.canonicalize) == ("hermes", False, Canonicalize())
+    assert (info.notation_setting, info.thinking, info.canonicalize) == (
+        "hermes",
+        False,
+        Canonicalize(arguments=True),
+    )
 
 
 def test_evaluation_run_version_1(tmp_path):

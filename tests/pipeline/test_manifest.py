@@ -5,6 +5,7 @@ import pytest
 from cipr.core import CiprError
 from cipr.pipeline.manifest import load_manifest, parse_manifest
 from cipr.support.settings import Setting
+from cipr.transforms import AddTwins
 from helpers import ROOT, TWINS
 
 BOMB = "".join(f"k{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" for n in range(9))
@@ -42,7 +43,7 @@ BOMB = "".join(f"k{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" 
         ("splits: {train: 0.8, test: 0.1}", "should add up to 1, not 0.9"),
         ("prepare: [gone.py:Mine]", "prepare[0]: cannot load gone.py: there is no file"),
         ("prepare: [json:loads]", "should be a subclass of cipr.transforms.Step"),
-        ("version: 2\nfuture: 1", "m.yaml:2: version: this release reads version 1 only"),
+        ("version: 3\nfuture: 1", "m.yaml:2: version: this release reads versions 1 and 2 only"),
         ("seed: 1\nseed: 2", "m.yaml:3: the key 'seed' is given twice"),
         ("seed: 010", "seed: expected `int`, got text"),
         ("seed: !!bool x", "invalid YAML"),
@@ -63,10 +64,29 @@ def test_a_mistake_names_its_key(tmp_path, text, message):
         load_manifest(tmp_path / "m.yaml")
 
 
-def test_sources_alone_mean_the_papers_perturbation():
+def test_sources_alone_mean_one_perturbation_for_training():
     manifest = load_manifest({"sources": ["a"]})
-    assert manifest.splits.shares == {"train": 1}
-    assert {name: p.steps for name, p in manifest.perturbations.items()} == {"twins": TWINS}
+    assert (manifest.splits.shares, list(manifest.perturbations)) == ({"train": 1}, ["twins"])
+    distractors, twins, *rest = manifest.perturbations["twins"].steps
+    assert (distractors.count, twins.max, tuple(rest)) == (2, 2, TWINS[1:])
+
+
+@pytest.mark.parametrize(
+    ("version", "is_labelled"), [({}, False), ({"version": 2}, False), ({"version": 1}, True)]
+)
+def test_only_version_1_labels_arguments_unasked(version, is_labelled):
+    ways = {"true": True, "map": {"describe": False}, "on": {"arguments": True}, "off": {"arguments": False}}
+    listed = {name: {"steps": [], "canonicalize": way} for name, way in ways.items()} | {"unset": []}
+    manifest = load_manifest({"sources": ["a"], "perturbations": listed} | version)
+    for each in (manifest, load_manifest(manifest.resolved)):
+        found = {name: p.canonicalize.arguments for name, p in each.perturbations.items()}
+        assert found == dict.fromkeys(listed, is_labelled) | {"on": True, "off": False}
+
+
+def test_the_papers_training_data_keeps_the_papers_settings():
+    twins = load_manifest(ROOT / "manifests/paper/toolrl.yaml").perturbations["twins"]
+    assert twins.canonicalize.arguments
+    assert twins.steps == (AddTwins(max=None, balanced=False), *TWINS[1:])
 
 
 @pytest.mark.parametrize("name", ["demo", "bfcl"])

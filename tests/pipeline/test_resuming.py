@@ -13,7 +13,7 @@ import pytest
 from cipr.core import CiprError, Pair, read_sample
 from cipr.pipeline import Dataset, build, keys, plan, writer
 from cipr.support import console
-from cipr.transforms import Canonicalize, Step, stencils
+from cipr.transforms import Canonicalize, Step, canonical
 from helpers import (
     DEMO,
     all_rows,
@@ -210,8 +210,8 @@ def test_shared_schemas_give_what_plain_ones_do(tmp_path):
 
 @pytest.mark.parametrize("is_catalog", [False, True])
 def test_a_schema_is_analysed_once_however_many_records_offer_it(tmp_path, monkeypatch, is_catalog):
-    analysed, analyse = [], stencils.prepared
-    monkeypatch.setattr(stencils, "prepared", lambda *given: analysed.append(given) or analyse(*given))
+    analysed, analyse = [], canonical.ready_schema
+    monkeypatch.setattr(canonical, "ready_schema", lambda *given: analysed.append(given) or analyse(*given))
     (tmp_path / "tools.json").write_text(json.dumps(record()["tools"]))
     records = [record(f"Request {n}") | ({"tools": []} if is_catalog else {}) for n in range(20)]
     source = {"path": str(write_jsonl(tmp_path / "in.jsonl", records)), "tools": str(tmp_path / "tools.json")}

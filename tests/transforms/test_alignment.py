@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cipr.core import Pair, read_sample
 from cipr.transforms import AddTwins, Canonicalize, Relabel, ShuffleArguments, ShuffleTools, perturb
-from helpers import TWINS, assistant, call, context, obj, text, tool, user
+from helpers import LABELS, TWINS, assistant, call, context, obj, text, tool, user
 
 TOOL_NAMES = ["get", "get_user", "get_user_by_id", "math.sum", "function_01", "function_02", "function_99"]
 TOOL_NAMES += ["Pitstop Summary (v2)", "天气", "type"]
@@ -65,8 +65,8 @@ def records(draw):
     return {"messages": [user(f"Use `{names[-1]}`."), *calls], "tools": tools}
 
 
-STEPS = [*TWINS, Relabel(arguments=True), AddTwins(max=1), AddTwins(swap_rate=1)]
-OPTIONS = [None, Canonicalize(), Canonicalize(arguments=False), Canonicalize(describe=False, mentions=())]
+STEPS = [*TWINS, Relabel(arguments=True), AddTwins(max=1), AddTwins(swap_rate=1), AddTwins(balanced=False)]
+OPTIONS = [None, Canonicalize(), LABELS, Canonicalize(arguments=True, describe=False, mentions=())]
 
 
 def stored_row(record, options, steps, seed):
@@ -124,7 +124,7 @@ SWAPPED = {
 
 @settings(max_examples=400)
 @given(records(), st.sampled_from(OPTIONS), st.lists(st.sampled_from(STEPS), max_size=5), st.integers(0, 999))
-@example(SWAPPED, Canonicalize(), STEPS, 0)
+@example(SWAPPED, LABELS, STEPS, 0)
 @example(SWAPPED, None, [Relabel(arguments=True), ShuffleArguments(), ShuffleTools()], 0)
 def test_calls_map_back_exactly(record, options, steps, seed):
     row = stored_row(record, options, steps, seed)
@@ -148,7 +148,7 @@ def test_many_tools_and_arguments(count):
     ]
     record = {"messages": [user("Go."), assistant(*calls)], "tools": tools}
 
-    row = stored_row(record, Canonicalize(), [*TWINS, Relabel(arguments=True)], 0)
+    row = stored_row(record, LABELS, [AddTwins(max=None), *TWINS[1:], Relabel(arguments=True)], 0)
 
     assert_round_trip(record, row)
     assert json.loads(row["tools"])[0]["function"]["name"] == (

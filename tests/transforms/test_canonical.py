@@ -2,13 +2,13 @@ import pytest
 
 from cipr.core import CiprError, read_sample
 from cipr.transforms import Canonicalize
-from helpers import assistant, call, obj, sample, text, tool, user
+from helpers import LABELS, assistant, call, obj, sample, text, tool, user
 
 
 def canonical(parameters, arguments=None, /, **options):
     tools = [{"name": "book_trip", "description": "Books.", "parameters": parameters}]
     source = read_sample({"messages": [assistant(call("book_trip", **arguments or {}))], "tools": tools})
-    result = Canonicalize(**{"describe": False} | options).apply(source)
+    result = Canonicalize(**{"arguments": True, "describe": False} | options).apply(source)
     return result.tools[0].parameters, result.messages[0].calls[0].arguments
 
 
@@ -57,7 +57,7 @@ def test_describe_keeps_the_task_solvable():
             "parameters": obj({"max_age": {}, "url": text("Kept.")}, required=["user_id"]),
         }
     ]
-    (described,) = Canonicalize().apply(read_sample({"messages": [], "tools": tools})).tools
+    (described,) = LABELS.apply(read_sample({"messages": [], "tools": tools})).tools
     assert described.description == "get http status"
     descriptions = {key: value["description"] for key, value in described.parameters["properties"].items()}
     assert descriptions == {"arg_01": "max age", "arg_02": "Kept.", "arg_03": "user id"}
@@ -76,7 +76,7 @@ def test_arguments_can_keep_their_names():
 )
 def test_a_shared_name_means_the_first_tool_whose_arguments_fit(same_name, labels):
     tools = [tool("find", a=text("A.")), tool("other"), tool("find", x=text("X."), b=text("B."))]
-    result = Canonicalize(same_name=same_name).apply(
+    result = Canonicalize(arguments=True, same_name=same_name).apply(
         sample(tools=tools, messages=[assistant(call("find", b="1"))])
     )
     assert [t.name for t in result.tools] == [f"function_{label}" for label in labels]
@@ -104,7 +104,7 @@ def test_a_shared_name_means_the_first_tool_whose_arguments_fit(same_name, label
 )
 def test_mentions(before, after):
     names = ["get_user", "get_user_id", "sort", "math.sum", "function_01", "Lap Times", "list-files"]
-    result = Canonicalize().apply(sample(tools=[tool(name) for name in names], messages=[user(before)]))
+    result = LABELS.apply(sample(tools=[tool(name) for name in names], messages=[user(before)]))
     assert result.messages[0].content == (after or before)
 
 
@@ -147,20 +147,18 @@ def test_argument_names_change_in_own_descriptions_and_in_unambiguous_reasoning(
         assistant(reasoning_content=thought),
         assistant(call("b"), reasoning_content=thought),
     ]
-    result = Canonicalize().apply(sample(tools=tools, messages=messages))
+    result = LABELS.apply(sample(tools=tools, messages=messages))
     assert result.tools[0].description == "Needs arg_01, not zip_code."
     assert result.messages[0].content == thought
     assert [m.reasoning for m in result.messages[1:]] == ["user_id arg_01 user_age", "arg_02 arg_01 user_age"]
 
 
 def test_undeclared_calls_stay_unless_they_would_be_mistaken():
-    result = Canonicalize().apply(
-        sample(messages=[assistant(call("ghost", city=1), call("get_weather", extra=1))])
-    )
+    result = LABELS.apply(sample(messages=[assistant(call("ghost", city=1), call("get_weather", extra=1))]))
     assert [(c.name, c.arguments) for c in result.calls()] == [
         ("ghost", {"city": 1}),
         ("function_01", {"extra": 1}),
     ]
     for clashing in (call("function_02"), call("get_weather", arg_01=1)):
         with pytest.raises(CiprError, match="would be mistaken"):
-            Canonicalize().apply(sample(messages=[assistant(clashing)]))
+            LABELS.apply(sample(messages=[assistant(clashing)]))

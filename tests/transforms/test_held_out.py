@@ -238,13 +238,13 @@ def test_distractors_never_share_the_task_and_similar_ones_come_first():
 
 
 def test_a_distractor_among_labels_gets_labels():
-    side, _ = perturb(Canonicalize().apply(sample()), [AddDistractors()], context())
+    side, _ = perturb(Canonicalize(arguments=True).apply(sample()), [AddDistractors()], context())
     assert {each.name for each in side.tools} == {"function_01", "function_02", "function_03"}
     assert {key for each in side.tools for key in each.parameters["properties"]} == {"arg_01"}
 
 
 def test_a_duplicate_among_labels_gets_labels():
-    side = after(DuplicateTool(kind="swapped"), Canonicalize().apply(sample(tools=[WEATHER])))
+    side = after(DuplicateTool(kind="swapped"), Canonicalize(arguments=True).apply(sample(tools=[WEATHER])))
     assert list(side.tools[1].parameters["properties"]) == ["arg_01"]
 
 

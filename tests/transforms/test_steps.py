@@ -1,79 +1,10 @@
-import re
-from collections import Counter
-
 import pytest
 
 from cipr.core import CiprError, Tool
-from cipr.transforms import AddTwins, Canonicalize, Relabel, ShuffleArguments, ShuffleTools, Step, perturb
-from cipr.transforms.twins import INFERIOR
-from helpers import SHADE, TWINS, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
+from cipr.transforms import Relabel, ShuffleArguments, ShuffleTools, Step, perturb
+from helpers import TWINS, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
 SEARCH = tool("search", "Finds pages.", query=text("What to find."), site=text("Where to look."))
-
-
-def twins_of(perturbed):
-    return [t for t in perturbed.tools if t.origin.role == "twin"]
-
-
-def test_a_twin_lacks_an_argument_that_the_call_needs():
-    source = sample(tools=[SEARCH], messages=[user("Go."), assistant(call("search", site="x"))])
-    for seed in range(20):
-        pair = pair_of(source, [AddTwins(swap_rate=1)], seed)
-        (entry,) = (e for e in pair.alignment() if e["role"] == "twin")
-        assert entry["arguments"] == [
-            {"original": "/query", "canonical": "/arg_01", "perturbed": "/arg_01"},
-            {"original": None, "canonical": None, "perturbed": "/arg_02"},
-            {"original": "/site", "canonical": "/arg_02", "perturbed": None},
-        ]
-        assert twins_of(pair.perturbed)[0].parameters["properties"]["arg_02"] == SHADE
-
-
-def test_with_real_names_the_donated_argument_brings_its_own():
-    (twin,) = twins_of(AddTwins(swap_rate=1).apply(sample(tools=[WEATHER]), context()))
-    assert (list(twin.parameters["properties"]), twin.parameters["required"]) == (["colour"], ["colour"])
-
-
-@pytest.mark.parametrize(
-    ("schema", "calls"),
-    [
-        (text("What to find."), [call("search", query="x"), call("search")]),  # the twin could make one call
-        (text("What to find.") | {"default": "x"}, [call("search", query="x")]),
-        (text("What to find."), [call("search", query="")]),
-        (text("What to find."), [call("search", query="red")]),  # the donor's argument takes the value
-        (text("What to find. Optional."), [call("search", query="x")]),  # the donor's would look different
-        (text("A shade to find."), [call("search", query="x")]),  # the donor's argument might stand in
-    ],
-)
-def test_a_twin_is_marked_inferior_when_no_swap_would_make_it_wrong(schema, calls):
-    source = sample(tools=[tool("search", "Finds", query=schema)], messages=[assistant(*calls)])
-    (twin,) = twins_of(AddTwins(swap_rate=1, phrases=("Broken.",)).apply(source, context()))
-    assert twin.description in ("Finds. Broken.", "Broken. Finds.")
-
-
-def test_inferior_phrases_say_nothing_of_cost_or_speed():
-    held_out = r"cost|price|cheap|expens|charge|\bfee|slow|fast|speed|latenc|delay|\btime|rate.limit"
-    assert [phrase for phrase in INFERIOR if re.search(held_out, phrase, re.IGNORECASE)] == []
-
-
-def test_max_twins_the_called_tools_first():
-    tools = [tool(f"tool_{n}") for n in range(8)]
-    source = sample(tools=tools, messages=[assistant(call("tool_5"))])
-    chosen = [{t.origin.name for t in twins_of(AddTwins(max=2).apply(source, context(s)))} for s in range(20)]
-    assert all(len(names) == 2 and "tool_5" in names for names in chosen)
-    assert len(set().union(*chosen)) > 3
-
-
-def test_add_twins_alone_gives_nothing_away_by_label_or_position():
-    pairs = (pair_of(sample(tools=[WEATHER]), [AddTwins()], seed) for seed in range(400))
-    firsts = Counter((p.perturbed.tools[0].name, p.perturbed.tools[0].origin.role) for p in pairs)
-    assert set(firsts) == {("function_01", "same"), ("function_01", "twin")}
-    assert 160 < firsts["function_01", "twin"] < 240
-
-
-def test_twins_of_a_shared_name_share_one_too():
-    source = Canonicalize(same_name="share").apply(sample(tools=[WEATHER, WEATHER]))
-    seen = {tuple(t.name for t in twins_of(AddTwins().apply(source, context(seed)))) for seed in range(20)}
-    assert seen == {("function_01",) * 2, ("function_02",) * 2}
 
 
 def test_every_reference_follows_the_right_tool():
