@@ -1,8 +1,8 @@
 """One pair, side by side in the terminal."""
 
-import difflib
 import itertools
 import re
+from collections import defaultdict
 
 from rich import box
 from rich.table import Table
@@ -15,6 +15,7 @@ from ...core.schema import to_pointer, walk
 from ...support.console import printable
 
 _CHANGED, _ADDED, _FAINT = "bold yellow", "bold red", "dim"
+_ANCHOR = 3  # so many equal pieces in a row end a change
 
 
 def pair_table(row: Json) -> Table:
@@ -31,14 +32,16 @@ def pair_table(row: Json) -> Table:
     for column in table.columns:
         column.ratio, column.overflow = 1, "fold"
 
-    offered = list(zip(itertools.count(1), pair.perturbed.tools, row["alignment"]))
-    offered.sort(key=lambda item: item[2]["role"] != "same")
+    offered = defaultdict(list)  # by the canonical tool that each is or imitates
+    listed = zip(itertools.count(1), pair.perturbed.tools, row["alignment"])
+    for item in sorted(listed, key=lambda item: item[2]["role"] != "same"):
+        offered[item[2]["canonical_index"]].append(item)
     for index, model in enumerate(pair.canonical.tools):
-        for place, tool, entry in (item for item in offered if item[2]["canonical_index"] == index):
+        for place, tool, entry in offered[index]:
             left = _canonical(index + 1, model, entry) if entry["role"] == "same" else ""
             table.add_row(left, _perturbed(place, tool, entry, model))
         table.add_section()
-    for place, tool, entry in (item for item in offered if item[2]["canonical_index"] is None):
+    for place, tool, entry in offered[None]:
         table.add_row("", _perturbed(place, tool, entry, None), end_section=True)
     for before, after in itertools.zip_longest(pair.canonical.messages, pair.perturbed.messages):
         old, new = _message(before), _message(after)
@@ -96,16 +99,33 @@ def _message(message: Message | None) -> str:
 
 
 def _marked(old: str, new: str) -> Text:
-    """`new`, with the words that `old` lacks marked."""
+    """`new`, with the words that `old` lacks marked. Unlike difflib's, the time is linear."""
     before, after = (re.findall(r"\w+|\W", text) for text in (old, new))
-    marked = Text()
-    for operation, _, _, start, end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        words = "".join(after[start:end])
-        if operation == "equal":
-            marked += _text(words)
-        elif words:
-            marked += _text(f"«{words}»", _CHANGED)
-    return marked
+    marked, at, place, shown = Text(), 0, 0, 0
+    while place < len(after):
+        if at < len(before) and before[at] == after[place]:
+            at, place = at + 1, place + 1
+            continue
+        at, end = _rejoined(before, after, at, place)
+        if end > place:
+            marked.append(printable("".join(after[shown:place])))
+            marked.append(printable(f"«{''.join(after[place:end])}»"), _CHANGED)
+            shown = place = end
+    return marked.append(printable("".join(after[shown:])))
+
+
+def _rejoined(before: list[str], after: list[str], at: int, place: int) -> tuple[int, int]:
+    """The nearest places from which the two agree again, if only by ending."""
+    in_before: dict[tuple[str, ...], int] = {}
+    in_after: dict[tuple[str, ...], int] = {}
+    while True:
+        old, new = tuple(before[at : at + _ANCHOR]), tuple(after[place : place + _ANCHOR])
+        in_before.setdefault(old, at)
+        in_after.setdefault(new, place)
+        for anchor in (old, new):
+            if anchor in in_before and anchor in in_after:
+                return in_before[anchor], in_after[anchor]
+        at, place = at + 1, place + 1
 
 
 def _text(text: str, style: str = "") -> Text:
