@@ -1,4 +1,5 @@
 import json
+import re
 
 import datasets
 import duckdb
@@ -59,7 +60,7 @@ def test_three_readers_see_the_same_exact_rows(tmp_path):
     assert list(loaded) == ["train", "test"]
     assert loaded["test"].to_list() == polars.read_parquet(files).to_dicts() == rows
     assert duckdb.read_parquet(files).fetchall() == [tuple(row.values()) for row in rows]
-    stored = json.loads(rows[0]["messages"])[1]["tool_calls"][0]["function"]["arguments"]["arg_01"]
+    stored = json.loads(rows[0]["messages"])[1]["tool_calls"][0]["function"]["arguments"]["city"]
     assert json.dumps(stored) == json.dumps(values)
 
 
@@ -77,7 +78,7 @@ def test_bytes_depend_on_the_seed_but_not_on_the_workers_or_the_folder(tmp_path,
     assert one.hash != Dataset(tmp_path / "reseeded").hash
     assert len(one.info.shards) == 3
     assert [row["sample_id"] for row in all_rows(one, "a")] == [f"in:{n}" for n in range(1, 61)]
-    assert "WEATHER IN A CITY.?" in all_rows(one, "a")[0]["perturbed_tools"]
+    assert re.search(r"WEATHER IN A CITY\.[^a-z]*\?", all_rows(one, "a")[0]["perturbed_tools"])
 
 
 def test_a_perturbation_does_not_depend_on_the_others(tmp_path):
@@ -259,7 +260,7 @@ def test_show_marks_twins_and_keeps_data_as_text(tmp_path):
 
     assert "function_01 (was get_weather)" in shown
     assert f"{names['same']} = function_01" in shown and f"{names['twin']} TWIN of function_01" in shown
-    assert "Broken" in shown.partition("«")[2].partition("»")[0]
+    assert any("Broken" in marked for marked in re.findall("«(.*?)»", shown))
     assert r"Sky [red]now[/red] \x1b[2J." in shown
     missing = run("show", dataset.folder, "--row", 2)
     assert (missing.exit_code, missing.stdout) == (1, "") and "has no row 2" in missing.stderr

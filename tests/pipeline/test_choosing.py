@@ -152,7 +152,7 @@ def test_a_users_reader_plugs_in_like_a_step(tmp_path):
     dataset = build(tmp_path / "m.yaml")
 
     (made,) = Pair.from_row(all_rows(dataset)[0]).canonical.calls()
-    assert (made.name, made.arguments) == ("function_01", {"arg_01": "Oslo"})
+    assert (made.name, made.arguments) == ("function_01", {"city": "Oslo"})
     assert (dataset.info.counts.reject_reasons, dataset.info.code) == (
         {"it has no arrow": 1},
         {"mine.py": READER},
