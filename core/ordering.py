@@ -1,15 +1,19 @@
-"""Putting results in the order of their calls.
-
-Calls that run side by side finish in any order. Most prompts show no ids, so only its place says which call
-a result answers.
-"""
+"""Putting messages in the places where a prompt can show them."""
 
 from collections.abc import Sequence
 
 from .records import Message
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """For chat templates that would drop or refuse any but a first."""
+    texts = [message.content for message in messages if message.role == "system"]
+    others = [message for message in messages if message.role != "system"]
+    return [Message("system", "\n\n".join(filter(None, texts))), *others] if texts else others
+
+
 def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Calls finish in any order. Most prompts show no ids, so only its place says what a result answers."""
     return [messages[place] for place in call_order(messages)]
 
 

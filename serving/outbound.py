@@ -8,7 +8,7 @@ import msgspec
 from ..core.chat import read_messages, write_messages
 from ..core.errors import CiprError, OverLimit
 from ..core.jsontext import MAX_DEPTH, Json, expect, loads, spaced, wrong_kind
-from ..core.notations.base import Unparsed, write_arguments
+from ..core.notations.base import Unparsed, thinking_switches, write_arguments
 from ..core.ordering import call_order
 from ..core.records import Call, Message, Tool
 from .asides import asides_in, reworded
@@ -101,7 +101,8 @@ class Outbound:
 
     def _template_switches(self) -> Json:
         own = expect(field(self._fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
-        return {"enable_thinking": self.thinking} | own
+        thinking = own.get("enable_thinking", own.get("thinking", self.thinking))
+        return thinking_switches(thinking is True) | own
 
     def _choose(self, choice: Any) -> Any:
         """`tool_choice` in the model's names."""

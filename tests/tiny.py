@@ -52,11 +52,12 @@ _CONFIGS = {
 }
 
 
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+
+
 def real_template(name):
     """A published model's chat template, as trl bundles it."""
-    return (
-        Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
-    ).read_text()
+    return (TEMPLATES / f"{name}.jinja").read_text()
 
 
 def tokenizer(kind="split", template=CHATML):

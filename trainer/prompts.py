@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerBase
 from ..core.chat import write_messages
 from ..core.errors import CiprError, suggest
 from ..core.notations import NOTATIONS, Notation
-from ..core.notations.base import END_THINK, THINK, Syntax, write_reasoning
+from ..core.notations.base import END_THINK, THINK, Syntax
 from ..core.notations.inferred import infer_syntax
+from ..core.ordering import in_call_order, with_one_system_message
 from ..core.records import Call, Message, Tool
 from .template import PROBE_CALLS, PROBE_HISTORY, PROBE_REPLY, PROBE_TOOLS, ChatTemplate
 
@@ -54,7 +55,10 @@ class Prompter:
         """What the model is given at inference."""
         if self._notation:
             return self.template.prompt(self._notation.render(self._shown(history), tools))
-        return self.template.prompt(write_messages(self._shown(history)), tools)
+        try:
+            return self.template.prompt(write_messages(self._shown(history)), tools)
+        except CiprError as error:
+            raise CiprError(f"{error} (try a named --notation)") from None
 
     def completion(
         self, prompt: str, history: Sequence[Message], tools: Sequence[Tool], turn: Message
@@ -62,12 +66,11 @@ class Prompter:
         """What follows the history's `prompt` when the model makes this turn, up to its stop token."""
         (turn,) = self._shown([turn])
         if self._notation:
-            text = self._notation.write_turn(turn) + self.template.ending
+            text = self.template.lead + self._notation.write_turn(turn) + self.template.ending
             if _opens_reasoning(prompt):
                 return text.removeprefix(THINK).lstrip() if turn.reasoning else f"\n{END_THINK}\n\n{text}"
             return text
-        text = self.template.turn(prompt, self._shown(history), tools, turn)
-        return text if self.template.shows_reasoning else write_reasoning(turn.reasoning) + text
+        return self.template.turn(prompt, self._shown(history), tools, turn)
 
     def parse(self, output: str, tools: Sequence[Tool] = ()) -> Message:
         """The turn in a model's output, decoded with its special tokens."""
@@ -79,13 +82,19 @@ class Prompter:
             raise CiprError("calls in this model's own syntax cannot be parsed: choose a notation")
 
     def _parse(self, output: str, tools: Sequence[Tool]) -> Message:
-        text, (opening, closing) = self.template.without_ending(output).lstrip(), self._reasoning_tags
+        text, (opening, closing) = self._unframed(output), self._reasoning_tags
         if text.startswith(opening):
             text = THINK + text.removeprefix(opening).replace(closing, END_THINK, 1)
         return self.syntax.parse(text, tools)
 
+    def _unframed(self, output: str) -> str:
+        text = self.template.without_ending(output).lstrip()
+        return text.removeprefix(self.template.lead.lstrip()) if self._notation else text
+
     def _shown(self, messages: Sequence[Message]) -> list[Message]:
-        shown = [message if self.thinking else message.replace(reasoning="") for message in messages]
+        if self.template.takes_one_system_message:
+            messages = with_one_system_message(messages)
+        shown = [m if self.thinking else m.replace(reasoning="") for m in in_call_order(messages)]
         return shown or [Message("system")]  # templates refuse an empty conversation
 
     @functools.cached_property
@@ -104,15 +113,15 @@ class Prompter:
         prompt = self.prompt(PROBE_HISTORY, PROBE_TOOLS)
         if _opens_reasoning(prompt):
             return "", END_THINK
-        text = self.completion(prompt, PROBE_HISTORY, PROBE_TOOLS, PROBE_REPLY)
+        text = self._unframed(self.completion(prompt, PROBE_HISTORY, PROBE_TOOLS, PROBE_REPLY))
         opening, _, rest = text.partition(PROBE_REPLY.reasoning)
         closing = rest.partition(PROBE_REPLY.content)[0].split()
         return (opening.strip(), closing[0]) if closing else (THINK, END_THINK)
 
     def _native_syntax(self) -> Syntax:
-        prompt = self.prompt(PROBE_HISTORY, PROBE_TOOLS)
-        if not all(part in prompt for part in (PROBE_TOOLS[0].name, PROBE_TOOLS[0].description, "probe_key")):
+        if not self.template.shows_tools:
             raise CiprError("the chat template does not show tools")
+        prompt = self.template.prompt(write_messages(PROBE_HISTORY), PROBE_TOOLS)
 
         def inferred(calls: tuple[Call, ...]) -> Syntax:
             text = self.completion(prompt, PROBE_HISTORY, PROBE_TOOLS, Message("assistant", calls=calls))

@@ -97,6 +97,11 @@ def write_json_call(call: Call, key: str) -> str:
     return f'{{"name": {spaced(call.name)}, "{key}": {write_arguments(call, spaced)}}}'
 
 
+def thinking_switches(thinking: bool) -> Json:
+    """What chat templates are told. DeepSeek's has a name of its own for it, and is off without."""
+    return {"enable_thinking": thinking} | ({"thinking": True} if thinking else {})
+
+
 def write_reasoning(reasoning: str) -> str:
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
 

@@ -1,5 +1,7 @@
 """Prompts and completions against published chat templates."""
 
+import re
+
 import pytest
 
 import tiny
@@ -7,7 +9,7 @@ from cipr.core import CiprError
 from cipr.core.chat import write_messages, write_tools
 from cipr.trainer.encoding import Encoder
 from cipr.trainer.prompts import Prompter
-from helpers import assistant, call, sample, user
+from helpers import assistant, call, sample, text, tool, user
 
 CONVERSATION = sample(
     messages=[
@@ -143,3 +145,143 @@ def test_text_that_a_template_leaves_out_is_noticed():
         False,
         True,
     ]
+
+
+def system(content, role="system"):
+    return {"role": role, "content": content}
+
+
+def result(content, **fields):
+    return {"role": "tool", "content": content, **fields}
+
+
+# Those for images take no plain text.
+PUBLISHED = sorted(
+    path.stem
+    for path in tiny.TEMPLATES.glob("*.jinja")
+    if not re.search(r"_training$|^idefics|^llava|^smolvlm$", path.stem)
+)
+RULES = sample(
+    messages=[
+        system("Rule A."),
+        system("Rule B.", "developer"),
+        user("Request A."),
+        assistant(call("get_weather", city="Value A."), reasoning_content="Thought A."),
+        result("Result A."),
+        assistant(content="Answer A.", reasoning_content="Thought B."),
+        system("Rule C."),
+        user("Request B."),
+        assistant(content="Answer B."),
+    ]
+)
+SWAPPED = sample(
+    messages=[
+        user("Go."),
+        assistant(*(call("get_weather", city=f"Value {n}.") | {"id": f"call0000{n}"} for n in range(3))),
+        *(result(f"Result {n}.", tool_call_id=f"call0000{n}") for n in (1, 2, 0)),
+    ]
+)
+
+
+@pytest.mark.parametrize("template", PUBLISHED)
+def test_no_published_template_loses_or_repeats_anything(template):
+    def pieces(text, kinds):
+        return re.findall(rf"(?:{kinds}) \w\.", text)
+
+    tokenizer = tiny.tokenizer("merging", tiny.real_template(template))
+    for thinking in (False, True):
+        prompter = Prompter(tokenizer, "auto", thinking)
+        for index in RULES.reference_indices():
+            history, turn = RULES.messages[:index], RULES.messages[index]
+            prompt = prompter.prompt(history, RULES.tools)
+            for kinds in ("Rule", "Request|Value|Result|Answer"):
+                assert pieces(prompt, kinds) == pieces(str(history), kinds)
+            kinds = "Thought|Value|Answer" if thinking else "Value|Answer"
+            written = prompter.completion(prompt, history, RULES.tools, turn)
+            expected = pieces(f"{turn.reasoning} {turn.content} {turn.calls}", kinds)
+            assert pieces(written, "Thought|Value|Answer") == expected
+
+    if re.match(r"gptoss|llama3_1$|llama3_2", template):  # one call a turn
+        with pytest.raises(CiprError, match=r"leaves out a call|single tool"):
+            prompter.prompt(SWAPPED.messages, SWAPPED.tools)
+    else:
+        prompt = prompter.prompt(SWAPPED.messages, SWAPPED.tools)
+        assert pieces(prompt, "Result") == ["Result 0.", "Result 1.", "Result 2."]
+
+
+@pytest.mark.parametrize(("template", "joins"), [("qwen3", False), ("gptoss", True), ("qwen3_5_think", True)])
+def test_system_messages_are_joined_only_where_the_template_needs_it(template, joins):
+    prompter, chat = (
+        encoder(template).prompter,
+        write_messages(m.replace(reasoning="") for m in RULES.messages[:-1]),
+    )
+    if joins:
+        chat = [system("Rule A.\n\nRule B.\n\nRule C."), *(m for m in chat if m["role"] != "system")]
+    assert prompter.prompt(RULES.messages[:-1], RULES.tools) == prompter.tokenizer.apply_chat_template(
+        chat, write_tools(RULES.tools), add_generation_prompt=True, enable_thinking=False, tokenize=False
+    )
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v5", "gemma4_v7", "gemma4_v10", "diffusion_gemma"])
+@pytest.mark.parametrize("thought", ["Hm.", ""])
+def test_gemma_4_opens_its_reasoning_once_after_a_result(template, thought):
+    prompter, history = encoder(template, thinking=True).prompter, CONVERSATION.messages[:3]
+    prompt = prompter.prompt(history, CONVERSATION.tools)
+    turn = CONVERSATION.messages[3].replace(reasoning=thought)
+    whole = prompt + prompter.completion(prompt, history, CONVERSATION.tools, turn)
+    is_open = thought or not prompt.endswith("<tool_response|>")
+    expected = f"<|channel>thought\n{thought}\n<channel|>Yes." if is_open else "Yes."
+    assert whole.partition("<tool_response|>")[2].startswith(expected)
+
+
+@pytest.mark.parametrize("template", ["deepseekv3_v5", "deepseekv3_v6"])
+@pytest.mark.parametrize(
+    ("thinking", "expected"),
+    [(True, "<think>First thought.\n</think>\n\n<tool_call>"), (False, "</think><tool_call>")],
+)
+def test_deepseek_is_told_to_think_by_its_own_switch(template, thinking, expected):
+    made = encoder(template, thinking=thinking)
+    turn = made.encode(CONVERSATION, decisions=False)[0]
+    whole = made.prompter.tokenizer.decode(turn.prompt + turn.completion)
+    assert whole.rpartition("Assistant")[2][2:].startswith(expected)
+
+
+def test_a_notation_is_written_in_the_channel_in_which_the_template_shows_it():
+    prompter, (request, turn) = encoder("gptoss", "hermes").prompter, sample().messages
+    prompt = prompter.prompt([request], [])
+    written = prompter.completion(prompt, [request], [], turn)
+    assert prompter.prompt([request, turn, request], []).startswith(
+        prompt + prompter.template.without_ending(written)
+    )
+    parsed = prompter.parse(written)
+    assert (parsed.content, parsed.calls[0].arguments) == ("", {"city": "Oslo"})
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "cause"),
+    [
+        (
+            "gemma4",
+            {"messages": [user("Go."), assistant(call("set_timer"), content="Wait."), result("Set.")]},
+            "moves the text beside a call after a result",
+        ),
+        ("gemma4", {"messages": [user("Go."), result("Stray.")]}, "leaves out a result"),
+        ("gemma4_v3", {"tools": [tool("file", type=text("Which."))]}, "leaves out an argument of a tool"),
+        (
+            "deepseekv3_v6",
+            {"messages": [user("Go."), assistant(content="End it with </think> then."), user("Why?")]},
+            "leaves out part of a reply",
+        ),
+    ],
+)
+def test_what_a_template_would_lose_is_refused_by_name(template, fields, cause):
+    source = sample(**fields)
+    with pytest.raises(CiprError, match=cause):
+        encoder(template).prompter.prompt(source.messages, source.tools)
+
+
+def test_a_text_that_also_stands_elsewhere_is_still_missed():
+    forgetful = tiny.CHATML.replace("in messages", "in messages[-3:]")
+    source = sample(messages=[user("Yes."), assistant(content="Yes.")] * 2 + [user("Yes.")])
+    with pytest.raises(CiprError, match="leaves out a request"):
+        Prompter(tiny.tokenizer(template=forgetful)).prompt(source.messages, ())
