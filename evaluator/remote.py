@@ -10,6 +10,7 @@ from anyio.from_thread import start_blocking_portal
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..core.notations import NOTATIONS
+from ..core.notations.base import thinking_switches
 from ..serving.chat_api import ChatRequest
 from ..serving.endpoint import Endpoint, EndpointError, MalformedCall, token_count
 from .folder import Asking
@@ -60,7 +61,7 @@ class RemoteModel:
             "tool_choice": "required" if must_call and asking.notation == "auto" else None,
             "temperature": asking.temperature,
             "max_tokens": asking.max_new_tokens,
-            "chat_template_kwargs": None if asking.thinking is None else {"enable_thinking": asking.thinking},
+            "chat_template_kwargs": None if asking.thinking is None else thinking_switches(asking.thinking),
             **asking.extra_body,
         }
         try:
