@@ -8,7 +8,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, spaced
 from ..core.notations import Notation
 from ..core.notations.base import split_reasoning
-from ..core.ordering import in_call_order
+from ..core.ordering import in_call_order, with_one_system_message
 from ..core.records import Message, Sample
 from .parts import texts_of
 from .replies import opened
@@ -20,9 +20,16 @@ _REFUSED = re.compile(r"[^a-zA-Z0-9_-]")
 class ChatRequest:
     """With no notation, the endpoint is given the tools and parses the calls itself."""
 
-    def __init__(self, request: Sample, notation: Notation | None, thinking: bool = False) -> None:
+    def __init__(
+        self,
+        request: Sample,
+        notation: Notation | None,
+        thinking: bool = False,
+        one_system_message: bool = False,
+    ) -> None:
         self._tools, self._notation, self._thinking = request.tools, notation, thinking
-        self._messages = [m if thinking else m.replace(reasoning="") for m in in_call_order(request.messages)]
+        messages = with_one_system_message(request.messages) if one_system_message else request.messages
+        self._messages = [m if thinking else m.replace(reasoning="") for m in in_call_order(messages)]
         names = [tool.name for tool in request.tools] + [call.name for call in request.calls()]
         self._sent = {} if notation else api_names(names)
 

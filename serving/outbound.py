@@ -9,7 +9,7 @@ from ..core.chat import read_messages, write_messages
 from ..core.errors import CiprError, OverLimit
 from ..core.jsontext import MAX_DEPTH, Json, expect, loads, spaced, wrong_kind
 from ..core.notations.base import Unparsed, thinking_switches, write_arguments
-from ..core.ordering import call_order
+from ..core.ordering import call_order, with_one_system_message
 from ..core.records import Call, Message, Tool
 from .asides import asides_in, reworded
 from .catalog import Catalog, with_unread
@@ -60,6 +60,7 @@ class Outbound:
     def __init__(self, fields: Fields, catalog: Catalog, prompting: Prompting) -> None:
         self._fields, self._catalog = fields, catalog
         self.notation, self.thinking = prompting.notation, prompting.thinking
+        self._one_system_message = prompting.one_system_message
         if self.notation and catalog.has_provider_tools:
             raise CiprError("tools: only functions can be put in the prompt")
         listed = expect(field(fields, "messages"), list, "messages")
@@ -86,14 +87,19 @@ class Outbound:
         messages = self.exchange.request.messages
         if self.thinking is False:
             messages = tuple(message.replace(reasoning="") for message in messages)
+        joins = self._one_system_message and any(message.role == "system" for message in messages[1:])
         body: Json = {k: v for k, v in fields.items() if k != "tool_choice"}
         if self.notation:
             body = {key: value for key, value in body.items() if key not in _ABOUT_TOOLS}
-            shown = map(self._with_garbled_calls, self._given, messages)
-            body["messages"] = self.notation.render([*shown, *more], tools)
+            shown = [*map(self._with_garbled_calls, self._given, messages), *more]
+            body["messages"] = self.notation.render(with_one_system_message(shown) if joins else shown, tools)
         else:
             written = list(map(self._wire, self._given, self._real, messages))
-            body["messages"] = [*(written[place] for place in call_order(messages)), *write_messages(more)]
+            written = [written[place] for place in call_order(messages)]
+            if joins:
+                system = write_messages(with_one_system_message(messages)[:1])
+                written = [*system, *(message for message in written if message["role"] != "system")]
+            body["messages"] = [*written, *write_messages(more)]
             body |= {"tools": wire} | ({} if choice is None else {"tool_choice": choice})
         if self.thinking is not None:
             body["chat_template_kwargs"] = self._switches

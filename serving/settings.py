@@ -43,6 +43,7 @@ class Prompting(NamedTuple):
     canonicalize: Canonicalize | None
     notation: Notation | None  # None: the upstream is given the tools, and parses the calls
     thinking: bool | None  # None leaves it to the upstream
+    one_system_message: bool = False
 
     @classmethod
     def of(cls, settings: Serving) -> "Prompting":
@@ -52,6 +53,7 @@ class Prompting(NamedTuple):
             {"auto": own, "canonical": own or Canonicalize(), "real": None}[settings.names],
             NOTATIONS.get(notation_in_force(settings.notation, trained)),
             thinking_in_force(settings.thinking, trained),
+            bool(trained and trained.one_system_message),
         )
 
     def __str__(self) -> str:

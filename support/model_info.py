@@ -23,6 +23,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     notation: str
     native: bool  # whether the model's own chat template shows the tools and writes the calls
     thinking: bool
+    one_system_message: bool = False  # whether its chat template would drop or refuse a later one
     canonicalize: Canonicalize | None  # None: trained on the original names
     dataset_hash: str
     steps: int

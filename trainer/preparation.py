@@ -38,6 +38,7 @@ class Preparation:
             notation=prompter.syntax.name,
             native=prompter.native,
             thinking=prompter.thinking,
+            one_system_message=prompter.template.takes_one_system_message,
             canonicalize=self.canonicalize,
             dataset_hash=self.dataset.hash,
             steps=steps,

@@ -16,14 +16,15 @@ STOP = chunk("stop")
 each_notation = pytest.mark.parametrize("notation", NOTATIONS)
 
 
+def model_dir(folder, **fields):
+    saved = json.loads((ROOT / "tests/stored/model-v1/cipr.json").read_text())
+    (folder / "cipr.json").write_text(json.dumps(saved | {"native": True} | fields))
+    return str(folder)
+
+
 @pytest.fixture
 def labelling(tmp_path):
-    """The folder of a model that takes labels for arguments too."""
-    saved = json.loads((ROOT / "tests/stored/model-v1/cipr.json").read_text())
-    (tmp_path / "cipr.json").write_text(
-        json.dumps(saved | {"native": True, "canonicalize": {"arguments": True}})
-    )
-    return str(tmp_path)
+    return model_dir(tmp_path, canonicalize={"arguments": True})
 
 
 def deltas(served, **fields):
@@ -245,3 +246,37 @@ def test_the_limit_on_nesting_holds_for_the_whole_request(serve, levels, status)
         {"messages": [user("Hi") | {"own": nested(levels - 3)}]},
     ):
         assert served.post(**fields).status_code == status
+
+
+@pytest.mark.parametrize("notation", ["auto", "hermes"])
+@pytest.mark.parametrize("joins", [False, True])
+def test_system_messages_are_joined_for_a_model_that_was_trained_so(serve, tmp_path, notation, joins):
+    rules = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "No lists."}]
+    messages = [rules[0], user("Hi"), assistant(content="Hello."), rules[1], user("Rain?")]
+    served = serve(
+        lambda *_: completion("Ok"),
+        notation=notation,
+        model_dir=model_dir(tmp_path, one_system_message=joins),
+    )
+    served.create(messages=messages)
+    evaluated = ChatRequest(
+        sample(messages=messages), NOTATIONS.get(notation), one_system_message=joins
+    ).body()
+    for sent in (served.sent[0]["messages"], evaluated["messages"]):
+        assert [each["role"] for each in sent] == [
+            "system",
+            "user",
+            "assistant",
+            *["system"] * (not joins),
+            "user",
+        ]
+        assert sent[0]["content"].startswith("Be brief.\n\nNo lists.") == joins
+
+
+@pytest.mark.parametrize(
+    ("own", "sent"), [({}, {"enable_thinking": True, "thinking": True}), ({"enable_thinking": False},) * 2]
+)
+def test_thinking_is_switched_on_by_both_its_names_unless_the_request_objects(serve, own, sent):
+    served = serve(lambda *_: completion("Ok"), thinking="on")
+    served.post(chat_template_kwargs=own)
+    assert served.sent[0]["chat_template_kwargs"] == sent
