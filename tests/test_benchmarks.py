@@ -26,6 +26,12 @@ def test_the_training_benchmark_runs_on_a_tiny_model(tmp_path):
     assert len(done.stdout.splitlines()) == 3 + 11
 
 
+def test_the_redaction_benchmark_runs_on_a_few_values():
+    command = [sys.executable, ROOT / "benchmarks/redaction.py", "--count=1", ROOT / "manifests/demo.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Phones: every region" in done.stdout, done.stderr
+
+
 def test_the_build_benchmark_runs_on_a_few_rows(tmp_path):
     (tmp_path / "bfcl").mkdir()
     for name in ("BFCL_v4_parallel.json", "possible_answer"):

@@ -11,23 +11,15 @@ from msgspec import Meta
 
 from ..core.jsontext import dumps
 from ..core.records import Origin, Record, Sample
-from .sensitive import (
-    EXAMPLE_CARD,
-    EXAMPLE_KEY,
-    EXAMPLE_PHONE,
-    NOUNS,
-    Found,
-    Kind,
-    Unescaped,
-    digits_of,
-    passes_luhn,
-)
+from .numerals import DIGIT_AND_GAP, EXAMPLE_CARD, EXAMPLE_PHONE, digits_of, passes_luhn
+from .sensitive import EXAMPLE_KEY, NOUNS, Found, Kind, Unescaped
 from .step import Context, Step
 
 if TYPE_CHECKING:
     from faker import Faker
 
 _PHONE_DIGITS = 9  # the last ones, which stay the same with or without a country code
+_LOCAL_DIGITS = 7  # the fewest that a phone number has
 # The ways to cut a text into words, any of which may be a key that was labelled as one elsewhere.
 _WORDS = [re.compile(word, re.ASCII) for word in (r"[\w+/~-]+(?:\.[\w+/~-]+)*={0,2}", r"[\w-]+", r"[^\W_]+")]
 
@@ -58,8 +50,11 @@ class _StandIns:
         fake.seed_instance(rng.getrandbits(64))
         self._chosen: dict[tuple[Kind, str], str] = {}
         taken = set(re.findall(r"\w+@example\.\w+", text.lower()) if "@example." in text.lower() else ())
-        taken.update(digits_of(m[1]) for m in _last_digits(_PHONE_DIGITS).finditer(text))
-        for kind, value in dict.fromkeys(map(_identity, found)):
+        phones = {digits_of(each.value) for each in found if each.kind == "phone"}
+        self._short = {digits for digits in phones if len(digits) < _PHONE_DIGITS}
+        for length in {min(len(digits), _PHONE_DIGITS) for digits in phones}:
+            taken.update(digits_of(m[1]) for m in _last_digits(length).finditer(text))
+        for kind, value in dict.fromkeys(map(self._identity, found)):
             candidates = (_made_up(kind, value, fake, attempt) for attempt in itertools.count())
             self._chosen[kind, value] = next(each for each in candidates if each not in taken)
             taken.add(self._chosen[kind, value])
@@ -71,8 +66,17 @@ class _StandIns:
         return view.replaced(
             each._replace(value=_laid_out(stand_in, each))
             for each in self._candidates(view)
-            if (stand_in := self._chosen.get(_identity(each)))
+            if (stand_in := self._chosen.get(self._identity(each)))
         )
+
+    def _identity(self, found: Found) -> tuple[Kind, str]:
+        """What stays the same however a value is written."""
+        if found.kind == "phone":
+            endings = [digits_of(found.value)[-n:] for n in range(_LOCAL_DIGITS, _PHONE_DIGITS + 1)]
+            return found.kind, next((each for each in endings if each in self._short), endings[-1])
+        if found.kind == "card":
+            return found.kind, digits_of(found.value)
+        return found.kind, found.value.lower() if found.kind == "email" else "".join(found.value.split())
 
     def _candidates(self, view: Unescaped) -> Iterator[Found]:
         yield from view.find()
@@ -92,16 +96,7 @@ def _faker() -> "Faker":
 
 
 def _last_digits(count: int) -> re.Pattern[str]:
-    return re.compile(rf"(?=((?:[0-9][ ().-]{{0,2}}){{{count - 1}}}[0-9])(?![0-9]))")
-
-
-def _identity(found: Found) -> tuple[Kind, str]:
-    """What stays the same however a value is written."""
-    if found.kind == "phone":
-        return found.kind, digits_of(found.value)[-_PHONE_DIGITS:]
-    if found.kind == "card":
-        return found.kind, digits_of(found.value)
-    return found.kind, found.value.lower() if found.kind == "email" else "".join(found.value.split())
+    return re.compile(rf"(?=((?:{DIGIT_AND_GAP}){{{count - 1}}}+[0-9])(?![0-9]))")
 
 
 def _made_up(kind: Kind, value: str, fake: "Faker", attempt: int) -> str:
@@ -110,9 +105,10 @@ def _made_up(kind: Kind, value: str, fake: "Faker", attempt: int) -> str:
         return f"{fake.user_name()}{fake.numerify('#' * (attempt // 3))}@{fake.safe_domain_name()}"
     if kind == "phone":
         fixed = EXAMPLE_PHONE[: max(0, len(EXAMPLE_PHONE) - attempt // 20)]
-        return fake.numerify((value[:2] + fixed).ljust(len(value), "#"))
+        return fake.numerify((value[:-_LOCAL_DIGITS] + fixed).ljust(len(value), "#"))
     if kind == "card":
-        body = fake.numerify((value[:2] + EXAMPLE_CARD).ljust(len(value) - 1, "#"))
+        fixed = EXAMPLE_CARD[: max(0, len(EXAMPLE_CARD) - attempt // 20)]
+        body = fake.numerify((value[:2] + fixed).ljust(len(value) - 1, "#"))
         return next(body + check for check in "0123456789" if passes_luhn(body + check))
     prefix = vendor[0] if (vendor := re.match(r"[a-z]{2,6}[-_]", value)) else ""
     return fake.bothify(f"{prefix}{EXAMPLE_KEY}#?#?#?".ljust(min(len(value), 64), "?"))

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from .numerals import find_numerals
+
 Kind = Literal["email", "phone", "card", "key"]
 NOUNS: dict[Kind, str] = {
     "email": "e-mail address",
@@ -19,8 +21,6 @@ NOUNS: dict[Kind, str] = {
 
 # What marks a value as made up. Such values are not reported, and stand-ins are made to match.
 EXAMPLE_KEY = "EXAMPLE"
-EXAMPLE_PHONE = "55501"  # before the last two digits: set aside for fiction in North America
-EXAMPLE_CARD = "000000"  # after the first two digits
 _EXAMPLE_DOMAIN = re.compile(r"[@.](?:example\.(?:com|org|net)|example|test|invalid|localhost)$")  # RFC 2606
 
 _ESCAPE = re.compile(
@@ -28,8 +28,6 @@ _ESCAPE = re.compile(
 )
 _LATIN = r"A-Za-z0-9\xc0-\xd6\xd8-\xf6\xf8-\u024f"  # not \w: Chinese puts no space around an address
 _LABELLED = r"""(?:[ \t]{1,3}(?:is|to)\b)?[\s"'`*\\:=\[(]{1,12}+"""
-_ALONE, _END = r"(?<![\w.+/-])", r"(?!\w|[.-]\d)"
-_EXTENSION = r"(?:x\d{1,5})?"
 _VENDORS = r"""
     (?:sk|xai|glpat|pypi|xox[abeprs])-[\w-]{20,}+ | (?:[sr]k_(?:live|test)|whsec|github_pat)_\w{16,}+
   | (?:hf|api_org|gh[pousr]|gsk|npm|r8)_[A-Za-z0-9]{30,}+ | A[KS]IA[A-Z0-9]{16}\b | AIza[\w-]{35}
@@ -45,28 +43,9 @@ class Found(NamedTuple):
     value: str
 
 
-def digits_of(text: str) -> str:
-    return re.sub(r"[^0-9]", "", text)
-
-
-def passes_luhn(digits: str) -> bool:
-    return sum(sum(divmod(int(d) * (1 + n % 2), 10)) for n, d in enumerate(reversed(digits))) % 10 == 0
-
-
 def _is_address(value: str) -> bool:
     is_other = value.startswith("git@") or re.search(r"@\dx\.\w+$", value)  # a remote; logo@2x.png
     return not is_other and not _EXAMPLE_DOMAIN.search(value.lower())
-
-
-def _is_phone(value: str) -> bool:
-    digits = digits_of(value)
-    return 9 <= len(digits) <= 15 and digits[-7:-2] != EXAMPLE_PHONE
-
-
-def _is_card(value: str) -> bool:
-    digits = digits_of(value)
-    is_issued = re.fullmatch(r"(?:4|5[1-5]|2[2-7]|35|6[0245]).{14,18}|3[47].{13}|3[068].{12}", digits)
-    return bool(is_issued) and len(digits) < 20 and digits[2:8] != EXAMPLE_CARD and passes_luhn(digits)
 
 
 def _is_key(value: str) -> bool:
@@ -112,33 +91,6 @@ _DETECTORS = (
           @(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+)(?![0-9])""",
         _is_address,
     ),
-    _Detector(
-        "card",
-        ("",),
-        rf"""(?=[2-6])(?<![\w+/-])(?<!\d\.)
-        (?P<value>\d{{14,19}}+
-          | \d{{4}}(?P<gap>[ -])(?:\d{{4}}(?P=gap)\d{{4}}(?P=gap)\d{{4}}|\d{{6}}(?P=gap)\d{{4,5}})
-        ){_END}""",
-        _is_card,
-    ),
-    _Detector(
-        "phone",
-        ("",),
-        rf"""(?=[+(0-9]){_ALONE}(?P<value>
-            \+[1-9]\d{{0,2}}(?:[ .-]?\(\d{{1,4}}\))?(?:\d{{7,14}}|(?:[ -]?\d){{7,12}}|(?:\.\d{{2,4}}){{3,5}})
-          | (?:1[ .-])?(?:\(\d{{3}}\)[ -]?\d{{3}}[ .-]|\d{{3}}-\d{{3}}-|\d{{3}}\.\d{{3}}\.)\d{{4}}
-          | (?<!\d[ ])(?:(?:\(0\d{{2,4}}\)[ ]?|0\d{{2,4}}[ ])\d{{3,4}}[ ]?\d{{3,4}}|0\d(?:[ ]\d\d){{4}})
-        ){_EXTENSION}{_END}""",
-        _is_phone,
-    ),
-    _Detector(
-        "phone",
-        ("phone", "mobile", "tel", "fax", "whatsapp"),
-        rf"""(?:(?<![A-Za-z])(?i:(?:tele|cell)?phone|mobile|tel|fax|whatsapp)|Phone)  # not Headphones
-        (?i:[ _-]?(?:number|num|no\.?))?s?{_LABELLED}(?P<value>\+?\d(?:[ ().-]{{0,2}}\d){{8,14}})
-        {_EXTENSION}(?!\w)""",
-        _is_phone,
-    ),
 )
 _COMPILED = [re.compile(detector.pattern, re.ASCII | re.VERBOSE) for detector in _DETECTORS]
 
@@ -171,14 +123,17 @@ class Unescaped:
         return place + self._shifts[bisect.bisect_right(self._ends, place) - 1]
 
     def find(self, kinds: Collection[str] = NOUNS) -> Iterator[Found]:
-        lower = self.text.lower()
-        return _apart(
+        text, lower = self.text, self.text.lower()
+        found = [
             Found(*match.span("value"), detector.kind, match["value"])
             for detector, pattern in zip(_DETECTORS, _COMPILED, strict=True)
             if detector.kind in kinds and any(cue in lower for cue in detector.cues)
-            for match in pattern.finditer(self.text)
+            for match in pattern.finditer(text)
             if match["value"] and detector.accepts(match["value"])
-        )
+        ]
+        numerals = find_numerals(text) if "phone" in kinds or "card" in kinds else ()
+        found += [Found(*each, text[each.start : each.end]) for each in numerals if each.kind in kinds]
+        return _apart(found)
 
 
 def _apart(spans: Iterable[Found]) -> Iterator[Found]:

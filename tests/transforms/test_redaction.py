@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from faker import Faker
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,6 +43,24 @@ def redacted(*contents, **fields):
         *(("phone", "02071838750", a) for a in ("My phone number is {}", '"homePhone": ["{}"]', "Tel: {}")),
         *(("phone", v, "on {}x12.") for v in (PHONE, "0121 496 0219", "(03824) 219489", "05 62 04 87 64")),
         *(("card", v, "pay {}.") for v in (CARD, "4539148803436467", "3782-822463-10005")),
+        *(
+            ("phone", v, "see {} too")
+            for v in ("415 867 5309", "090-1234-5678", "(11) 96123-4567", "030/9018200")
+        ),
+        *(
+            ("phone", v, "see {} too")
+            for v in ("0033 6 12 34 56 78", "+1\xa0415\u2011867\u20115309", "+45 32123456")
+        ),
+        *(
+            ("phone", "4158675309", a)
+            for a in ("Text me at {}!", "my number is {}", "电话是{}。", '"tel": {}.0,')
+        ),
+        *(("phone", "867-5309", a) for a in ("Call {} today", "Tel.{}", "Telefonnummer:\n{}")),
+        *(("phone", v, "call {} 12 times") for v in ("415 867 5309", "+33 6 12 34 56 78", "415-867-5309")),
+        ("phone", "415-867-5309", "2024-05-17 ({}) 3pm"),
+        *(("card", v, "pay {}.") for v in ("4222222222222", "6759 6498 2643 8453", "180012345678905")),
+        *(("card", CARD, around) for around in ("{} 12/27 123", "card {} 121", "1 {}")),
+        ("card", "7812-3451-5678-1234", '"cardNumber": "{}"'),
         *(("key", prefix + RANDOM, "use {}.") for prefix in ("sk-proj-", "hf_", "ghp_", "sk_live_", "xoxb-")),
         ("key", "AKIA" + RANDOM[:16].upper(), "{}"),
         ("key", f"eyJ{RANDOM}.eyJ{RANDOM}.{RANDOM}", "{}"),
@@ -69,6 +88,9 @@ def test_a_value_is_found_and_its_stand_in_is_not(kind, value, around):
         "2024-05-17T10:20:30+0100 1715941230 1715941230123 192.168.100.1000 +37.774929123 978-3-16-148410-0",
         "0.4539148803436467 4539148803436468 id_4539148803436467 550e8400-e29b-4123-4567-446655440000",
         '"Headphones": "6992792935", 212-555-0147, 100 200 3000, 1234 0151 1283 0367',
+        '"call_duration": 12345678, "text": "12345678", "mobile": 0.12345678, "phone_id": 4158675309',
+        "Call about order 4158675309. Call on 17.05.2024, from 10.20.30.40. ISBN 0306406152, 02134-1234",
+        "EAN 4222222222222, 250 000 000 euros, 10 20 30 40 50, 1999-2024, 0.25 0.75 0.125",
         f"api_key=YOUR_API_KEY_GOES_HERE next_page_token: {RANDOM} task-{RANDOM} commit {RANDOM}",
         "sk-learn-compatible-estimators token: internationalization, secret: 1.2345678901234567e-05",
     ],
@@ -126,6 +148,31 @@ def test_a_value_is_followed_into_other_spellings():
     }
 
 
+def test_a_short_number_and_a_list_of_numbers_are_followed_too():
+    said = "Phones: 32 12 34 56, 2125839041 or 3125839042"
+    messages = [user(said), assistant(call("f", a="+4532123456", b=[2125839041, 3125839042]))]
+    request, turn = Redact().apply(sample(messages=messages), context()).messages
+    short, *rest = re.split(", | or ", request.content.removeprefix("Phones: "))
+    assert turn.calls[0].arguments == {"a": "+45" + short.replace(" ", ""), "b": list(map(int, rest))}
+    assert all("55501" in number.replace(" ", "") for number in (short, *rest))
+
+
+@pytest.mark.parametrize("locale", ["en_CA", "de_AT", "hu_HU", "ja_JP", "nl_NL", "pl_PL", "pt_BR", "uk_UA"])
+def test_generated_numbers_go_and_leave_nothing_to_find(locale):
+    fake = Faker(locale)
+    fake.seed_instance(5)
+    for _ in range(40):
+        phone, card = fake.phone_number(), fake.credit_card_number()
+        changed = redacted(f"Ring me on {phone}, and pay with card {card}.").messages[0].content
+        assert phone not in changed and card not in changed and not found(changed)
+
+
+@given(st.text("0123456789" * 3 + " +()-./x", max_size=60), st.sampled_from(["", "tel ", "call ", "card "]))
+def test_any_run_of_digits_keeps_its_layout(run, label):
+    changed = redacted(label + run).messages[0].content
+    assert re.sub(r"\d", "0", changed) == re.sub(r"\d", "0", label + run)
+
+
 def test_an_encoded_password_goes_whole():
     content = redacted("pg://app:a%40b%2Fc@db.corp.io").messages[0].content
     assert re.fullmatch(r"pg://app:EXAMPLE\w+@db\.corp\.io", content)
@@ -179,6 +226,13 @@ def test_the_time_is_linear(unit):
     assert time.process_time() - start < 5 and EMAIL not in changed.messages[0].content
 
 
+@pytest.mark.parametrize("unit", ["1-1 ", "1234 ", "(1", "415 867 5309 ", "1234567, "])
+def test_a_long_run_of_numbers_takes_linear_time(unit):
+    start = time.process_time()
+    found(unit * 8000)
+    assert time.process_time() - start < 5
+
+
 def test_a_build_counts_it_and_repeats_it(tmp_path):
     records = [record(f"Mail {EMAIL}, or ring {PHONE}."), record(f"Mail {EMAIL}!"), record()]
     built = [
@@ -199,6 +253,6 @@ def test_real_data_keeps_its_counts_and_nothing_is_left_to_find(corpus, tmp_path
     assert plain.info.counts.notes.items() < clean.info.counts.notes.items()
 
 
-def test_faker_is_imported_only_when_needed():
-    code = "import sys, cipr.transforms; assert 'faker' not in sys.modules"
+def test_libraries_are_imported_only_when_needed():
+    code = "import sys, cipr.transforms; assert not {'faker', 'phonenumbers'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
