@@ -18,7 +18,15 @@ _SPELLINGS = {
     "system": ("developer",),
     "user": ("human",),
     "assistant": ("gpt", "agent", "model", "ai", "bot"),
-    "tool": ("function", "observation", "function_response", "tool_response", "tool_result", "ipython"),
+    "tool": (
+        "function",
+        "observation",
+        "function_response",
+        "tool_response",
+        "tool_result",
+        "ipython",
+        "environment",
+    ),
 }
 _ROLES: dict[str, Any] = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -29,7 +37,7 @@ _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 def read_sample(record: Json) -> Sample:
     """A sample from `{messages, tools}`. Whatever has no place in it is kept in `meta`."""
-    reader = _Reader()
+    reader = _Reader(split_turns=True)
     meta = dict(record)
     tools = reader.tools(meta.pop("tools", None), "tools")
     if "functions" in meta:
@@ -100,7 +108,11 @@ def _optional_text(value: object, place: str) -> str | None:
 class _Reader:
     """Reads one record. Fields are popped from copies, so what remains is what we did not understand."""
 
-    def __init__(self) -> None:
+    def __init__(self, split_turns: bool = False) -> None:
+        self._split_turns = (
+            split_turns  # whether assistant messages in a row may share the results after them
+        )
+        self._is_in_turn = False
         self.notes: set[str] = set()
         self.leftovers: Json = {}
         self.positions: dict[str, int | None] = {}  # of the tools, or None for a name that several share
@@ -176,6 +188,7 @@ class _Reader:
             message = self._result(
                 message, _optional_text(fields.pop("tool_call_id", None), f"{place}.tool_call_id")
             )
+        self._is_in_turn = self._split_turns and role == "assistant"
         self._keep(fields, place)
         return message
 
@@ -201,7 +214,11 @@ class _Reader:
         return expect(part.get(key), str, f"the text in {place}")
 
     def _assistant(self, message: Message, fields: Json, place: str) -> Message:
+        if isinstance(fields.get("additional_kwargs"), dict):
+            _lift_kwargs(fields)
         given = fields.pop("reasoning_content", None) or fields.pop("reasoning", None)
+        if not given and isinstance(fields.get("thinking"), str):
+            given = fields.pop("thinking")
         reasoning, content = _optional_text(given, f"{place}.reasoning_content") or "", message.content
         if not reasoning:
             reasoning, content = split_thought(content)
@@ -214,7 +231,9 @@ class _Reader:
         calls = [self._call(call, f"{place}.tool_calls[{n}]") for n, call in enumerate(listed)]
         if (legacy := fields.pop("function_call", None)) is not None:
             calls.append(self._call(legacy, f"{place}.function_call"))
-        self._unanswered = list(calls)
+        if not self._is_in_turn:
+            self._unanswered = []
+        self._unanswered += calls
         return message.replace(
             content=content, reasoning=reasoning, calls=tuple(calls), weight=int(weight != 0)
         )
@@ -229,7 +248,7 @@ class _Reader:
         self._calls += 1
         key = next((key for key in _ARGUMENT_KEYS if fields.get(key) is not None), "arguments")
         given = fields.pop(key, None)
-        name = _name(fields.pop("name", None), place)
+        name = _name(fields.pop("tool" if fields.get("name") is None else "name", None), place)
         call = Call(
             name,
             {} if given in (None, "") else expect(given, dict, f"{place}.{key}"),
@@ -246,8 +265,18 @@ class _Reader:
             if call.id == call_id or (call_id is None and message.name in (None, call.name)):
                 self._unanswered.remove(call)
                 return message.replace(call_id=call.id)
-        self.notes.add("a result that answers no call")
         return message.replace(call_id=call_id)
+
+
+def _lift_kwargs(fields: Json) -> None:
+    """LangChain keeps the provider's own fields apart, and may or may not have a parsed copy of the calls."""
+    inner = fields["additional_kwargs"] = dict(fields["additional_kwargs"])
+    calls = {key: inner.pop(key, None) for key in ("tool_calls", "function_call")}
+    if not any(map(fields.get, calls)):
+        fields |= calls
+    for key in ("reasoning_content", "refusal"):
+        if inner.get(key) and not fields.get(key):
+            fields[key] = inner.pop(key)
 
 
 def _name(value: object, place: str) -> str:

@@ -11,17 +11,21 @@ from .jsontext import MAX_DEPTH, TOO_DEEP, check_depth, dumps, loads, loads_at
 
 # A syntax tree takes some hundred times the memory of its source.
 _MAX_CHARACTERS = 2**20
-_TOKEN = re.compile(r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|[\[\](){}'"]""", re.DOTALL)
+_STRING = r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+\""""
+_TOKEN = re.compile(_STRING + r"""|[\[\](){}'"]""", re.DOTALL)
+_SCALAR = re.compile(rf"{_STRING}|[\w.-]+", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def value_at(text: str, start: int) -> tuple[Any, int]:
-    """The object or list that begins at `start`, in either language, and where it ends."""
+    """The value that begins at `start`, in either language, and where it ends."""
     try:
         return loads_at(text, start)
     except CiprError as error:
+        if scalar := _SCALAR.match(text, start):
+            return python_value(scalar[0]), scalar.end()
         depth = 0
-        for token in _TOKEN.finditer(text, start) if text.startswith(("[", "{"), start) else ():
+        for token in _TOKEN.finditer(text, start) if text.startswith(("[", "{", "("), start) else ():
             if token[0] in ("'", '"'):
                 break
             if token[0] in "[{(":

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from ..core.errors import CiprError, explain, suggest
 from ..core.jsontext import Json
 from ..support.console import warn
 from .catalogs import is_catalog
-from .containers import RawRecord, read_records
+from .containers import WRAPPERS, RawRecord, read_records
 from .fields import KNOWN_FIELDS, TURN_FIELDS, fields_of, look_up
 from .manifest import Source
 from .reading import detect
@@ -18,6 +19,14 @@ from .sources import FORMATS, Format
 from .sources.unsupported import why_unsupported
 
 _RECORDS_TO_DETECT, _BYTES_TO_DETECT = 100, 2**23
+_DATA_NAME = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow|feather)(\.(bz2|xz|zip))?"
+    r"|(?!.*\.(tar|txt|md|html|svg)\.).*\.(gz|zstd?)",
+    re.IGNORECASE,
+)
+_DATA_START = re.compile(rb'PAR1|ARROW1|\s*\[\s*\{\s*"')
+_OBJECT_START = re.compile(rb'\s*\{\s*"')
+_DATA_FIELD = re.compile(f'"({"|".join(sorted({*KNOWN_FIELDS, *WRAPPERS}))})"\\s*:'.encode())
 
 
 def records_of(path: Path, reader: Format | None) -> Iterator[RawRecord]:
@@ -67,6 +76,38 @@ def format_of(path: Path, shown: str, source: Source) -> str:
         why_unsupported(records[0])
         or f"not in {expected}: its first record has the keys {keys}. To rename fields, use `columns`"
     )
+
+
+def damage_of(path: Path, name: str) -> str | None:
+    """What is wrong with a file in which no format found records, if it was meant to hold some."""
+    is_named_as_data = _DATA_NAME.fullmatch(name)
+    if not path.is_file():
+        return "not a regular file" if is_named_as_data else None
+    with path.open("rb") as file:
+        head = file.read(2**12)
+    if not head.strip():
+        is_text = name.endswith((".jsonl", ".ndjson", ".csv", ".tsv"))
+        return "it is empty" if is_named_as_data and not is_text else None
+    if _OBJECT_START.match(head) and not name.endswith((".jsonl", ".ndjson")):
+        is_data = bool(_DATA_FIELD.search(head))  # or else settings, such as a tokenizer's
+    else:
+        is_data = bool(is_named_as_data or _DATA_START.match(head))
+    return _first_problem(path) if is_data and not is_catalog(path) else None
+
+
+def _first_problem(path: Path) -> str | None:
+    """If problems are what the file mostly holds."""
+    problems, parsed = [], 0
+    try:
+        for raw in itertools.islice(read_records(path), _RECORDS_TO_DETECT):
+            try:
+                raw.parse()
+                parsed += 1
+            except CiprError as error:
+                problems.append(f"record {raw.number}: {error}")
+    except CiprError as error:
+        problems.insert(0, str(error))
+    return problems[0] if len(problems) >= max(parsed, 1) else None
 
 
 def _name_of(reader: Format) -> str:

@@ -1,8 +1,12 @@
-"""Picking the data out of folders that have an index: our own datasets, and those of `save_to_disk`."""
+"""Picking the data out of folders that have an index: ours, and those of `save_to_disk`."""
 
 import contextlib
+import glob
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ..core.errors import CiprError
 from ..core.jsontext import loads
@@ -11,7 +15,9 @@ from .places import Name, Place
 from .splits import is_split_name, split_named_in
 from .store import CARD, FORMAT_VERSION, INDEX, REJECTS, SHARD_PATH, BuildInfo
 
+EXPORT_INDEX, EXPORT_VERSION = ".cipr-export.json", 1
 _SAVED_STATE, _SAVED_SPLITS = "state.json", "dataset_dict.json"
+_EXPORTS = ("openai", "trl", "sharegpt", "verl", "bfcl")  # known beside their dataset even with no index
 _PACKINGS = (".gz", ".zst", ".zstd")
 
 
@@ -19,6 +25,11 @@ class DataFile(NamedTuple):
     name: Name
     label: str  # the `source` of its rows
     split: str | None  # as its folder's index or its name has it
+
+
+class ExportIndex(Struct, kw_only=True):
+    format_version: int = EXPORT_VERSION
+    files: list[str]
 
 
 def data_files(place: Place, pattern: str) -> Iterator[DataFile]:
@@ -32,6 +43,9 @@ def data_files(place: Place, pattern: str) -> Iterator[DataFile]:
     saved = {
         name.parent: files for name in names if name.name == _SAVED_STATE and (files := _saved(place, name))
     }
+    for folder_name, files in saved.items():
+        if missing := [file for file in files if not place.has(folder_name / file)]:
+            raise CiprError(f"{place.shown(folder_name / missing[0])} is missing, which {_SAVED_STATE} lists")
     for name in names:
         if name.parent in saved:
             if name.name in saved[name.parent]:
@@ -43,6 +57,20 @@ def data_files(place: Place, pattern: str) -> Iterator[DataFile]:
             shown = Name(place.shown(name))
             label = Name(shown.stem).stem if shown.suffix in _PACKINGS else shown.stem
             yield DataFile(name, label, split_named_in(name))
+
+
+def exports_among(place: Place, pattern: str, names: list[Name]) -> set[Name]:
+    """Exports that the pattern only comes upon. Read back, their twins would pass for real tools."""
+    named = Name(*itertools.takewhile(lambda part: not glob.has_magic(part), Name(pattern).parts))
+    exported = set()
+    for folder in {folder for name in names for folder in name.parents[:3]} - {named, *named.parents}:
+        dataset, _, target = folder.name.rpartition("-")
+        if place.has(folder / EXPORT_INDEX):
+            index = read_versioned(place.get(folder / EXPORT_INDEX), ExportIndex, EXPORT_VERSION)
+            exported |= {folder / file for file in index.files}
+        elif dataset and target in _EXPORTS and _is_built(place, folder.parent / dataset):
+            exported |= {name for name in names if folder in name.parents}
+    return exported
 
 
 def _is_built(place: Place, folder: Name) -> bool:

@@ -16,9 +16,9 @@ from ..support.files import sha256
 from .catalogs import read_catalog
 from .containers import RawRecord, read_records
 from .containers.columnar import padded_parts
-from .detection import format_of, records_of
+from .detection import damage_of, format_of, records_of
 from .fields import fields_of
-from .folders import data_files
+from .folders import data_files, exports_among
 from .manifest import Manifest
 from .places import Name, Place, locate, one_file
 from .reading import Reading
@@ -124,15 +124,21 @@ def _match(
 ) -> list[Input]:
     place, pattern = locate(written, manifest.folder)
     source, inputs, first_skipped = manifest.sources[start.source], [], ""
-    for name, label, split in data_files(place, pattern):
+    files = list(data_files(place, pattern))
+    exported = exports_among(place, pattern, [file.name for file in files])
+    for name, label, split in files:
         shown = place.shown(name)
         try:
+            if name in exported:
+                raise CiprError("`cipr-data export` wrote it: to read it, name its folder as a source")
             if not place.has(name):
                 raise CiprError("not a regular file")
             format_name = format_of(place.get(name), shown, source)
         except CiprError as error:
             if name == Name(pattern):
                 raise CiprError(f"{shown}: {error}") from None
+            if damage := damage_of(place.get(name), name.name):
+                raise CiprError(f"{shown}: {damage}\nMend it, or move it out of {written}.") from None
             skipped[place.get(name).resolve()] = shown, str(error)
             first_skipped = first_skipped or f" ({shown}: {error})"
             continue

@@ -5,15 +5,18 @@ from pathlib import PurePath
 from ..core.conformance import call_violations
 from ..core.errors import CiprError, explain
 from ..core.jsontext import Json
-from ..core.linking import anchor, as_sent, link_calls
+from ..core.linking import as_sent, link_calls
 from ..core.records import Record, Sample, Tool
 from .containers import RawRecord
 from .fields import fields_of
 from .manifest import Source
 from .sources import FORMATS, SourceFile
+from .sources.credentials import without_credentials
 from .sources.leftovers import check_leftovers
-from .sources.padding import unpadded
+from .sources.padding import unpadded, without_null_schemas
+from .sources.references import with_sound_references
 from .sources.usual import read_usual
+from .sources.written import read_written
 
 
 class ReaderFailed(CiprError):
@@ -35,19 +38,25 @@ class Reading(Record, frozen=True):
     def sample(self, raw: RawRecord, source: Source) -> Sample:
         """The record up to its last reference turn. Raises `CiprError` if it is to be rejected."""
         sample = read_usual(raw.data) if self.format == "openai" and not source.columns else None
-        sample = sample or self._converted(fields_of(raw, source.columns), source)
-        check_leftovers(sample)
-        if self.catalog and not sample.tools and not source.synthetic:
-            sample = anchor(sample.replace(tools=self.catalog))
-        if self.padded:
-            sample = unpadded(sample, self.padded)
-        if not (sample.messages and sample.messages[-1].is_reference):
-            references = sample.reference_indices()
-            if not references:
-                raise CiprError("no assistant turn to learn from")
-            sample = sample.replace(messages=sample.messages[: references[-1] + 1])
-            sample = sample.noting("messages after the last reference turn trimmed")
+        sample, padded = (
+            (sample, self.padded) if sample else self._unusual(fields_of(raw, source.columns), source)
+        )
+        if self.format != "cipr":  # whose `meta` tells of the turns as they were first read
+            check_leftovers(sample)
+        sample = read_written(sample, () if source.synthetic else self.catalog)
+        if padded:
+            sample = unpadded(sample, padded)
+        sample = without_credentials(with_sound_references(sample))
         return sample.noting(*_imperfections(sample))
+
+    def _unusual(self, record: Json, source: Source) -> tuple[Sample, frozenset[str]]:
+        """With the parts that are padded. In JSON, only a null in place of a schema gives that away."""
+        try:
+            return self._converted(record, source), self.padded
+        except CiprError:
+            if (repaired := without_null_schemas(record)) == record:
+                raise
+        return self._converted(repaired, source), frozenset({"schemas", "arguments"})
 
     def _converted(self, record: Json, source: Source) -> Sample:
         reader = source.format or FORMATS[detect(record) or self.format]
@@ -74,8 +83,12 @@ def _imperfections(sample: Sample) -> set[str]:
     found = set()
     if len({tool.name for tool in sample.tools}) < len(sample.tools):
         found.add("two tools share a name")
+    made: set[str | None] = set()
     for message in sample.messages:
+        if message.role == "tool" and message.call_id not in made:
+            found.add("a result that answers no call")
         for call in message.calls:
+            made.add(call.id)
             if call.target is None:
                 found.add("a call to an undeclared tool")
             else:

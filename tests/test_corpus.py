@@ -132,7 +132,8 @@ def test_real_data_builds_and_every_notation_parses_it_back(corpus, tmp_path, fo
 def test_a_folder_of_real_data_builds_by_its_path_alone(corpus, tmp_path, folder, samples, refused):
     dataset = build({"sources": [str(corpus / folder)]}, tmp_path)
     found = sum((Counter({file.format: file.records}) for file in dataset.info.inputs), Counter())
-    assert (found, dataset.info.counts.rejects) == (samples, 0)
+    # In two of Glaive's Chinese records, the translator turned a call into prose.
+    assert (found, dataset.info.counts.rejects) == (samples, 2 if folder == "glaive" else 0)
     assert refused in str(dataset.info.skipped_files) if refused else not dataset.info.skipped_files
     check_dataset(dataset)
 

@@ -11,7 +11,7 @@ from ...core.errors import CiprError, OverLimit
 from ...core.jsontext import MAX_RECORD_BYTES, dumps
 from ...core.records import Tool
 from .documents import first_record, load_document
-from .listings import Entry, is_tool, listed_tools
+from .listings import Entry, check_whole, is_tool, listed_tools
 from .openapi import is_openapi, operations
 
 __all__ = ["Catalog", "is_catalog", "read_catalog"]
@@ -33,6 +33,8 @@ def read_catalog(path: Path) -> Catalog:
         )
     if len(entries) > MAX_TOOLS:
         raise OverLimit(TOO_MANY_TOOLS)
+    if not is_openapi(document):
+        check_whole(document)
     return _catalog(entries)
 
 

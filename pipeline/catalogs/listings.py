@@ -1,5 +1,6 @@
 """Lists of MCP, OpenAI or Anthropic tools, wherever in a file they were saved."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,12 @@ class Entry(NamedTuple):
     convert: Callable[[set[str]], Tool]  # adds what it had to change to the set
 
 
+class _Page(NamedTuple):
+    place: str
+    tools: list[Any]
+    has_next: bool
+
+
 def is_tool(value: object) -> bool:
     if not isinstance(value, dict) or not value.keys().isdisjoint((*_CONVERSATION_KEYS, *_LIST_KEYS)):
         return False
@@ -35,20 +42,33 @@ def is_tool(value: object) -> bool:
 def listed_tools(document: Any) -> Iterator[Entry]:
     """The document's own items if they are tools, or else those of every `tools` list inside it."""
     items = document if isinstance(document, list) else [document]
-    return _entries(items, "") if any(map(is_tool, items)) else _search(document, "")
+    if any(map(is_tool, items)):
+        return _entries(items, "")
+    return (entry for page in _pages(document, "") for entry in _entries(page.tools, page.place))
 
 
-def _search(value: Any, place: str) -> Iterator[Entry]:
+def check_whole(document: Any) -> None:
+    """MCP lists tools a page at a time. The pages of one listing stand in like places, and in order."""
+    last = {re.sub(r"\[\d+\]", "", page.place): page for page in _pages(document, "")}
+    for page in last.values():
+        if page.has_next:
+            raise CiprError(
+                f"`{page.place}` is only one page of a listing, as its `nextCursor` shows: "
+                "save all the pages, one to a line, or remove `nextCursor` to use these tools alone"
+            )
+
+
+def _pages(value: Any, place: str) -> Iterator[_Page]:
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _search(item, f"{place}[{index}]")
+            yield from _pages(item, f"{place}[{index}]")
     elif isinstance(value, dict) and _CONVERSATION_KEYS.isdisjoint(value):
         for key, child in value.items():
             below = f"{place}.{key}".lstrip(".")
-            if key in _LIST_KEYS and isinstance(child, list) and any(map(is_tool, child)):
-                yield from _entries(child, below)
+            if key in _LIST_KEYS and isinstance(child, list) and (not child or any(map(is_tool, child))):
+                yield _Page(below, child, bool(value.get("nextCursor") or value.get("next_cursor")))
             else:
-                yield from _search(child, below)
+                yield from _pages(child, below)
 
 
 def _entries(items: list[Any], place: str) -> Iterator[Entry]:

@@ -18,7 +18,7 @@ from ...core.jsontext import Json, dumps, loads
 from . import columnar, delimited, jsonfile
 from .raw import RawRecord
 
-__all__ = ["RawRecord", "read_records"]
+__all__ = ["WRAPPERS", "RawRecord", "read_records"]
 
 _HEAD_BYTES = 2**20
 _SMALL_BYTES, _SMALL_FIELDS = 256, 32
@@ -29,7 +29,7 @@ _UNREADABLE = {
     b"\xfd7zXZ": "compressed with xz: unpack it first",
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
 }
-_WRAPPERS = ("data", "rows", "records", "examples", "samples", "simulations")
+WRAPPERS = ("data", "rows", "records", "examples", "samples", "simulations")
 
 
 def read_records(path: Path) -> Iterator[RawRecord]:
@@ -87,7 +87,7 @@ def _unwrapped(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
     with contextlib.suppress(CiprError):
         whole = loads(first[0].data) if len(first) == 1 else None
         if isinstance(whole, dict) and whole.keys().isdisjoint(("messages", "conversations")):
-            for key in (key for key in _WRAPPERS if isinstance(whole.get(key), list)):
+            for key in (key for key in WRAPPERS if isinstance(whole.get(key), list)):
                 shared = _shared_fields(whole, key)
                 return (
                     RawRecord.of(number, None, _inheriting(item, shared))

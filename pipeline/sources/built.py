@@ -10,6 +10,7 @@ from ...core.pairs import Pair
 from ...core.records import Sample
 from ...core.renaming import rename
 from .base import Format, SourceFile
+from .turns import as_labelled
 
 
 class Built(Format, frozen=True):
@@ -30,6 +31,7 @@ class Built(Format, frozen=True):
             ]
             sample = rename(sample, names, arguments)
             chat = {"messages": write_messages(sample.messages), "tools": write_tools(sample.tools)}
-            return link_calls(read_sample(chat).replace(meta=dict(sample.meta), answers=sample.answers))
+            sample = read_sample(chat).replace(meta=dict(sample.meta), answers=sample.answers)
+            return as_labelled(link_calls(sample))
         except (LookupError, TypeError, ValueError, AttributeError, msgspec.MsgspecError) as error:
             raise CiprError(f"not a whole row of a built dataset: {error!r}") from None

@@ -4,26 +4,24 @@ import re
 from typing import Any
 
 from ...core.errors import CiprError
-from ...core.jsontext import Json
-from ...core.records import Sample
+from ...core.jsontext import Json, as_text
+from ...core.records import Message, Sample
+from .endings import check_ending, check_record_ending
 
 _MEDIA = frozenset({"images", "videos", "audios"})
 _TEXT = re.compile("parts|text|value|message|body")
 _CALLS = re.compile(".*(calls?|invocations?|tool_?uses?)")
+_CALL_INSIDE = re.compile(r"""["'](?:\w*name|function|tool)["']\s*:|\w\(""", re.IGNORECASE)
 _ARGUMENTS = re.compile("(?!output|return|response).*(schema|param(eter)?s|arg(ument)?s|inputs?)")
 _REPLIES = ("response", "chosen", "completion", "output", "answer")
-_CALL_IN_TEXT = re.compile(r"<tool_call>\s*<function=|<functioncall>\s*\{|\[TOOL_CALLS\]|<\|python_tag\|>")
 _PLACE = re.compile(r"(messages|tools|functions)\[(\d+)\](?:\.tool_calls\[(\d+)\])?")
 
 
 def check_leftovers(sample: Sample) -> None:
-    for message in sample.messages:
-        is_reply = message.role == "assistant" and message.content and not message.calls
-        if is_reply and (marker := _CALL_IN_TEXT.search(message.content)):
-            raise CiprError(f"a call is written as text, after {marker[0].split()[0]}, which no format reads")
     if sample.meta.keys() <= {"id"}:
         return
     _refuse_media(sample.meta)
+    check_record_ending(sample.meta)
     if sample.meta.get("kto_tag") is False:
         raise CiprError("its `kto_tag` marks the reply as a bad one")
     is_unanswered = sample.messages and sample.messages[-1].role != "assistant"
@@ -59,7 +57,28 @@ def _check_part(sample: Sample, place: re.Match[str], fields: Json) -> None:
             _refuse_media(fields)
             if not message.content:
                 refuse(_TEXT, dict | list | str)
-            if not message.calls and message.role == "assistant":
-                refuse(_CALLS, dict | list)
+            if message.role == "assistant":
+                _check_turn(message, fields, place[0])
         elif not all(call.arguments for call in message.calls[int(place[3]) :][:1]):
             refuse(_ARGUMENTS, dict | list | str)
+
+
+def _check_turn(turn: Message, fields: Json, place: str) -> None:
+    if fields.get("invalid_tool_calls"):
+        raise CiprError(f"{place} has `invalid_tool_calls`: calls that its framework could not parse")
+    if not turn.calls and (key := _calls_in(fields)):
+        raise CiprError(f"{place} has `{key}`, which is not read: rename it, or name a reader of your own")
+    for said in (fields, fields.get("response_metadata")):
+        if turn.weight and isinstance(said, dict):
+            check_ending(said, has_calls=bool(turn.calls))
+
+
+def _calls_in(fields: Json, is_nested: bool = False) -> str | None:
+    """The path to what seems to be calls. Deeper down, a count of calls may have such a name too."""
+    for key, value in fields.items():
+        if value and _CALLS.fullmatch(key.lower()):
+            if (isinstance(value, dict | list) and not is_nested) or _CALL_INSIDE.search(as_text(value)):
+                return key
+        elif isinstance(value, dict) and (inner := _calls_in(value, is_nested=True)):
+            return f"{key}.{inner}"
+    return None

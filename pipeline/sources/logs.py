@@ -6,10 +6,13 @@ from ...core.jsontext import Json, expect
 from ...core.records import Sample
 from . import anthropic, responses
 from .base import Format, SourceFile
-from .turns import as_history, check_ending, objects, with_system, without
+from .endings import check_ending
+from .turns import as_history, as_labelled, objects, with_system, without
 
 _REQUESTS = frozenset({"request", "request_body", "responses_create_params", "body"})
 _RESPONSES = ("response", "response_body")
+_CALLS = ("tool_calls", "function_call", "additional_kwargs")
+_SAID = ("role", "content", "reasoning_content", "thinking", *_CALLS)
 
 
 class Logs(Format, frozen=True):
@@ -24,8 +27,7 @@ class Logs(Format, frozen=True):
         request = _body(record[keys[0]]) if keys else {}
         if record.get("error"):
             raise CiprError("the response is an error")
-        headers = [key for key in (*request, *record) if key.lower().endswith("headers")]  # they hold keys
-        fields = without(request | without(record, *keys, *_RESPONSES, "expected_answers"), *headers)
+        fields = request | without(record, *keys, *_RESPONSES, "expected_answers")
         if "messages" in fields:
             messages = with_system(fields.pop("system", None), anthropic.chat_messages(fields["messages"]))
         else:
@@ -34,18 +36,16 @@ class Logs(Format, frozen=True):
 
         response = next((record[key] for key in _RESPONSES if record.get(key) is not None), None)
         # A session is logged once for each turn, so only the last is new.
-        if record.get("expected_answers") is not None:
-            messages = [
-                *as_history(messages),
-                {"role": "assistant", "tool_calls": record["expected_answers"]},
-            ]
+        if (expected := record.get("expected_answers")) is not None:
+            messages = [*as_history(messages), {"role": "assistant", "tool_calls": expected}]
             fields |= {"response": response} if response else {}
         elif response is not None:
             messages = as_history(messages) + _reply(response, fields)
         elif any(key in record for key in _RESPONSES):
             raise CiprError("the response holds no reply")
-        sample = read_sample(fields | {"messages": messages})
-        is_wrapped = headers or (keys and request is not record[keys[0]])
+        sample = read_sample(responses.without_namespaces(fields | {"messages": messages}))
+        sample = sample if expected is None else as_labelled(sample)
+        is_wrapped = keys and request is not record[keys[0]]
         return sample.noting("the HTTP exchange around a logged request left out") if is_wrapped else sample
 
 
@@ -73,18 +73,16 @@ def _reply(logged: object, fields: Json) -> list[Json]:
         first, *others = objects(response["choices"], "response.choices") or [{}]
         reply = [expect(first.get("message"), dict, "response.choices[0].message")]
         rest = response | {"choices": [without(first, "message"), *others]}
-        ending = first.get("finish_reason")
+        ending = first
     elif response.get("output"):
-        reply = responses.chat_messages(response["output"], "response.output", fields)
-        rest, ending = without(response, "output", "tools", "instructions"), response.get("status")
+        reply = responses.chat_reply(response["output"], "response.output", fields)
+        rest, ending = without(response, "output", "tools", "instructions"), response
     elif response.get("role"):
-        said = {
-            k: v for k, v in response.items() if k in ("role", "content", "tool_calls", "reasoning_content")
-        }
+        said = {key: value for key, value in response.items() if key in _SAID}
         reply = anthropic.chat_messages([said])
-        rest, ending = without(response, *said), response.get("stop_reason")
+        rest, ending = without(response, *said), response
     else:
         raise CiprError("the response holds no reply")
-    check_ending(ending)
+    check_ending(ending, has_calls=any(message.get(key) for message in reply for key in _CALLS))
     fields["response"] = rest
     return reply

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...core.chat import SCHEMA_KEYS
 from ...core.conformance import violations
 from ...core.errors import CiprError
 from ...core.jsontext import Json
@@ -10,6 +11,20 @@ from ...core.schema import rewrite, type_names, walk
 
 _REPAIRED = "padding from inferred structs removed (keys may have been reordered)"
 _COUNTS = ("Length", "Items", "Properties")
+
+
+def without_null_schemas(value: Any, level: int = 0) -> Any:
+    """For a table that was saved as JSON. `level` is 1 inside a record's tools, and 2 inside a schema."""
+    if isinstance(value, list):
+        return [without_null_schemas(item, level) for item in value] if level else value
+    if not isinstance(value, dict):
+        return value
+    deeper = (("tools", "functions", "function"), SCHEMA_KEYS, ())[level]
+    return {
+        key: without_null_schemas(child, level + (key in deeper))
+        for key, child in value.items()
+        if child is not None or level < 2
+    }
 
 
 def unpadded(sample: Sample, parts: frozenset[str]) -> Sample:

@@ -1,11 +1,25 @@
 """OpenAI's Responses API, in which messages, reasoning, calls and results are items of one list."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
 from ...core.chat import read_sample
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
 from ...core.records import Sample
 from .base import Format, SourceFile
-from .turns import check_ending, joined, objects, peek, with_system, without
+from .endings import check_status
+from .turns import is_assistant, objects, peek, with_system, without
+
+# What the provider runs is part of the reply. Any other kind of call is run by the application.
+_PROVIDERS_OWN = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+)
 
 
 class Responses(Format, frozen=True):
@@ -17,10 +31,10 @@ class Responses(Format, frozen=True):
         )
 
     def convert(self, record: Json, file: SourceFile) -> Sample:
-        check_ending(record.get("status"))
+        check_status(record)
         fields = chat_request(without(record, "output"))
-        fields["messages"] += chat_messages(record.get("output") or [], "output", fields)
-        return read_sample(fields)
+        fields["messages"] += chat_reply(record.get("output") or [], "output", fields)
+        return read_sample(without_namespaces(fields))
 
 
 def chat_request(request: Json) -> Json:
@@ -28,11 +42,46 @@ def chat_request(request: Json) -> Json:
         raise CiprError("its earlier turns are on the provider's server, under `previous_response_id`")
     fields, given = without(request, "input", "instructions"), request.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    messages = chat_messages(items, "input", fields)
+    messages = _chat_messages(items, "input", fields)
     return fields | {"messages": with_system(request.get("instructions"), messages)}
 
 
-def chat_messages(items: object, place: str, fields: Json) -> list[Json]:
+def chat_reply(items: object, place: str, fields: Json) -> list[Json]:
+    for item in peek(items):
+        if item.get("type") not in _PROVIDERS_OWN:
+            check_status(item)
+    return _joined(_chat_messages(items, place, fields))
+
+
+def without_namespaces(fields: Json) -> Json:
+    """A namespace's tools stand among the others. A name that is then shared becomes `namespace.name`."""
+    if not any(tool.get("type") == "namespace" for tool in peek(fields.get("tools"))):
+        return fields
+    members = list(_members(objects(fields["tools"], "tools")))
+    bearers = Counter(str(tool.get("name")) for _, tool in members)
+
+    def named(space: object, each: Json) -> Json:
+        is_shared = space and bearers[str(each.get("name"))] > 1
+        return each | {"name": f"{space}.{each.get('name')}"} if is_shared else each
+
+    def renamed(message: Json) -> Json:
+        calls = [named(call.get("namespace"), call) for call in peek(message.get("tool_calls"))]
+        return message | {"tool_calls": calls} if calls else message
+
+    tools = [named(space, tool) for space, tool in members]
+    return fields | {"tools": tools, "messages": list(map(renamed, fields["messages"]))}
+
+
+def _members(tools: list[Json]) -> Iterator[tuple[object, Json]]:
+    for tool in tools:
+        if tool.get("type") == "namespace":
+            for member in objects(tool.get("tools"), "a namespace's tools"):
+                yield tool.get("name"), member | {"namespace": without(tool, "type", "tools")}
+        else:
+            yield None, tool
+
+
+def _chat_messages(items: object, place: str, fields: Json) -> list[Json]:
     """What has no place in a message is added to the record's `fields`."""
     messages, unread = [], {}
     for number, item in enumerate(objects(items, place)):
@@ -43,7 +92,7 @@ def chat_messages(items: object, place: str, fields: Json) -> list[Json]:
             unread[f"{place}[{number}]"] = rest
     if unread:
         fields["unread"] = expect(fields.get("unread", {}), dict, "unread") | unread
-    return joined(messages)
+    return messages
 
 
 def _message(item: Json, place: str) -> tuple[Json | None, Json]:
@@ -54,7 +103,8 @@ def _message(item: Json, place: str) -> tuple[Json | None, Json]:
             return kept, without(item, "type", *kept)
         case "function_call":
             call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
-            rest = without(item, "type", "call_id", "name", "arguments")
+            call["namespace"] = item.get("namespace")
+            rest = without(item, "type", "call_id", "name", "arguments", "namespace")
             return {"role": "assistant", "tool_calls": [call]}, rest
         case "function_call_output":
             result = {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
@@ -65,6 +115,33 @@ def _message(item: Json, place: str) -> tuple[Json | None, Json]:
             text = "\n".join(expect(part.get("text"), str, f"the text in {place}.{key}") for part in parts)
             thought = {"role": "assistant", "reasoning_content": text} if text else None
             return thought, without(item, "type", key)
-        case "item_reference" | "custom_tool_call" | "computer_call" as kind:
+        case kind if kind not in _PROVIDERS_OWN:
             raise CiprError(f"{place} is of the type {kind}, which is neither text nor a function call")
-    return None, item  # run by the provider, such as web search
+    return None, item
+
+
+def _joined(messages: Iterable[Json]) -> list[Json]:
+    """The reasoning, text and calls of one response are one turn, in whatever order they stand."""
+    turns: list[Json] = []
+    for message in messages:
+        if turns and is_assistant(turns[-1]) and is_assistant(message) and _continues(turns[-1], message):
+            calls = [*turns[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+            turns[-1] = (
+                turns[-1] | {key: value for key, value in message.items() if value} | {"tool_calls": calls}
+            )
+        else:
+            turns.append(message)
+    return turns
+
+
+def _continues(turn: Json, more: Json) -> bool:
+    """Only if nothing would be overwritten."""
+    has_lists = all(isinstance(each.get("tool_calls", []), list) for each in (turn, more))
+    shared = (turn.keys() & more.keys()) - {"role", "tool_calls"}
+    return (
+        has_lists
+        and all(turn.get(key) == more.get(key) for key in ("weight", "loss"))
+        and not any(
+            turn[key] and more[key] and (key == "content" or turn[key] != more[key]) for key in shared
+        )
+    )

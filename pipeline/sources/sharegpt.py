@@ -9,7 +9,7 @@ from ...core.errors import CiprError
 from ...core.jsontext import Json, as_text, expect, loads
 from ...core.records import Sample
 from .base import Format, SourceFile
-from .turns import is_assistant, joined, objects, part_types, peek, with_system, without
+from .turns import is_assistant, objects, part_types, peek, with_system, without
 
 TURN_KEYS = ("conversations", "conversation", "messages")
 _CALL_ROLES = ("function_call", "tool_call")
@@ -25,12 +25,12 @@ class ShareGPT(Format, frozen=True):
         return is_typed or any("from" in turn or turn.get("role") in _CALL_ROLES for turn in peek(turns))
 
     def convert(self, record: Json, file: SourceFile) -> Sample:
-        fields, notes = chat_record(record), set[str]()
-        fields["messages"] = list(_one_result_a_call(joined(fields["messages"]), notes))
+        fields, notes = _chat_record(record), set[str]()
+        fields["messages"] = list(_one_result_a_call(fields["messages"], notes))
         return read_sample(fields).noting(*notes)
 
 
-def chat_record(record: Json) -> Json:
+def _chat_record(record: Json) -> Json:
     key = next((key for key in TURN_KEYS if record.get(key) is not None), TURN_KEYS[0])
     messages = [_message(turn, f"{key}[{n}]") for n, turn in enumerate(objects(record.get(key), key))]
     return without(record, key, "system") | {"messages": with_system(record.get("system"), messages)}
@@ -73,9 +73,10 @@ def _calls(written: Any, place: str) -> list[Any]:
 
 def _one_result_a_call(messages: list[Json], notes: set[str]) -> Iterator[Json]:
     """Parallel calls are answered by one turn, which lists their results."""
-    for before, message, after in zip([{}, *messages], messages, [*messages[1:], {}], strict=False):
-        calls, results = peek(before.get("tool_calls")), None
-        if len(calls) > 1 and role_of(message["role"]) == "tool" and role_of(after.get("role")) != "tool":
+    calls: list[Json] = []
+    for message, after in zip(messages, [*messages[1:], {}], strict=False):
+        is_alone, results = role_of(message["role"]) == "tool" != role_of(after.get("role")), None
+        if len(calls) > 1 and is_alone and not message.get("tool_call_id"):
             content = message["content"]
             text = parts[0].get("value") if len(parts := peek(content)) == 1 else content
             if isinstance(text, str) and BETWEEN_RESULTS in text:
@@ -87,3 +88,4 @@ def _one_result_a_call(messages: list[Json], notes: set[str]) -> Iterator[Json]:
             yield from (message | {"content": as_text(result)} for result in results)
         else:
             yield message
+        calls = calls + peek(message.get("tool_calls")) if is_assistant(message) else []

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ...core.chat import role_of
-from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
+from ...core.records import Answers, Sample
 
 
 def objects(listed: object, place: str) -> list[Json]:
@@ -37,34 +37,8 @@ def as_history(messages: Iterable[Json]) -> list[Json]:
     return [message | {"weight": 0} if is_assistant(message) else message for message in messages]
 
 
-def check_ending(reason: object) -> None:
-    """`reason` is a reply's `finish_reason`, `stop_reason` or `status`."""
-    if reason in ("length", "max_tokens", "incomplete", "content_filter", "failed", "cancelled", "error"):
-        raise CiprError(f"the reply was cut off: {reason}")
-
-
-def joined(messages: Iterable[Json]) -> list[Json]:
-    """Where a turn's reasoning, text and calls are written as messages of their own, they become one."""
-    turns: list[Json] = []
-    for message in messages:
-        if turns and is_assistant(turns[-1]) and is_assistant(message) and _continues(turns[-1], message):
-            calls = [*turns[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
-            turns[-1] = (
-                turns[-1] | {key: value for key, value in message.items() if value} | {"tool_calls": calls}
-            )
-        else:
-            turns.append(message)
-    return turns
-
-
-def _continues(turn: Json, more: Json) -> bool:
-    """Only if nothing would be overwritten."""
-    has_lists = all(isinstance(each.get("tool_calls", []), list) for each in (turn, more))
-    shared = (turn.keys() & more.keys()) - {"role", "tool_calls"}
-    return (
-        has_lists
-        and all(turn.get(key) == more.get(key) for key in ("weight", "loss"))
-        and not any(
-            turn[key] and more[key] and (key == "content" or turn[key] != more[key]) for key in shared
-        )
-    )
+def as_labelled(sample: Sample) -> Sample:
+    """Where the last turn is a list of the right calls, an empty one says that none is right."""
+    last = sample.messages[-1:]
+    is_empty = any(turn.is_reference and not (turn.calls or turn.content) for turn in last)
+    return sample.replace(answers=Answers("none")) if is_empty and not sample.answers else sample

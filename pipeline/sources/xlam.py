@@ -7,7 +7,7 @@ from ...core.errors import CiprError
 from ...core.jsontext import Json, expect, loads
 from ...core.records import Sample
 from .base import Format, SourceFile
-from .turns import as_history, is_assistant, joined, objects, peek, with_system, without
+from .turns import as_history, as_labelled, is_assistant, objects, peek, with_system, without
 
 
 class Xlam(Format, frozen=True):
@@ -17,13 +17,14 @@ class Xlam(Format, frozen=True):
     def convert(self, record: Json, file: SourceFile) -> Sample:
         query = record.get("query")
         if isinstance(query, list):
-            history = as_history(joined(map(_with_calls, objects(query, "query"))))
+            history = as_history(map(_with_calls, objects(query, "query")))
         else:
             history = [{"role": "user", "content": expect(query, str, "query")}]
         answers = record.get("answers")
         calls = [answers] if isinstance(answers, dict) else expect(answers, list, "answers")
         messages = with_system(record.get("system"), [*history, {"role": "assistant", "tool_calls": calls}])
-        return read_sample(without(record, "query", "answers", "system") | {"messages": messages})
+        fields = without(record, "query", "answers", "system")
+        return as_labelled(read_sample(fields | {"messages": messages}))
 
 
 def _with_calls(message: Json) -> Json:

@@ -269,3 +269,16 @@ def test_the_real_catalogs_are_read_whole(corpus):
             Draft202012Validator.check_schema(tool.parameters)
     for folder in ("openai", "toolrl", "rotbench"):
         assert not any(map(is_catalog, (corpus / folder).rglob("*")))
+
+
+def test_a_listing_must_have_its_last_page(tmp_path):
+    def page(name, cursor):
+        return {"result": {"tools": [MCP | {"name": name}], "nextCursor": cursor}}
+
+    path = tmp_path / "listing.json"
+    path.write_text("\n".join(map(json.dumps, [page("a", "2"), page("b", "3"), page("c", None)])))
+    assert [tool.name for tool in read_catalog(path).tools] == ["a", "b", "c"]
+    for partial in ([page("a", "2"), page("b", "3")], {"one": page("a", "2"), "other": page("b", None)}):
+        path.write_text(json.dumps(partial))
+        with pytest.raises(CiprError, match=r"only one page.*nextCursor"):
+            read_catalog(path)

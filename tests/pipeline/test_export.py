@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 import datasets
 import pyarrow.parquet as pq
@@ -8,7 +9,7 @@ from click.testing import CliRunner
 
 import official  # noqa: F401  # makes the checker importable
 import tiny
-from cipr.core import NOTATIONS, Call
+from cipr.core import NOTATIONS, Call, CiprError
 from cipr.pipeline import build
 from cipr.pipeline.cli import main
 from helpers import (
@@ -39,6 +40,7 @@ EXACT = record(
     messages=[user("Keep."), assistant(call("keep", **VALUES))],
     tools=[tool("keep", **{k: {} for k in VALUES})],
 )
+NO_CALL = {"query": "Hello.", "tools": record()["tools"], "answers": []}
 
 
 def run(folder, target, out, *flags):
@@ -83,11 +85,46 @@ def test_openai_builds_again_to_the_same_columns(tmp_path):
 
 @pytest.mark.parametrize("target", ["openai", "trl", "sharegpt"])
 def test_an_empty_reference_is_never_taught(tmp_path, target):
-    silent = [user("Hello."), assistant()]
-    records = [record(messages=silent), record(messages=record()["messages"] + silent)]
-    _, counts = export(as_it_is(tmp_path, records), target, "--side", "canonical")
+    _, counts = export(as_it_is(tmp_path, [NO_CALL, record()]), target, "--side", "canonical")
     assert counts["left_out"] == {"the reference is empty, and would teach an empty reply": 1}
-    assert counts["notes"] == {"an empty reference not trained on": 1}
+
+
+def test_a_format_without_weights_leaves_out_what_must_not_be_learned(tmp_path):
+    asked, again = record()["messages"], [user("Again."), assistant(content="No.")]
+    conversations = [
+        asked,
+        [user("Hi."), assistant(), *again],
+        [*asked, assistant(content="It rains."), *again],
+    ]
+    dataset = as_it_is(tmp_path, [record(messages=messages) for messages in conversations])
+    assert export(dataset, "openai", "--side", "canonical")[1]["written"] == 3
+    for target in ("trl", "sharegpt"):
+        assert export(dataset, target, "--side", "canonical")[1]["left_out"] == {
+            "it would teach an empty turn": 1,
+            "it would teach an answer whose tool result is missing": 1,
+        }
+
+
+@pytest.mark.parametrize("target", ["openai", "trl", "sharegpt", "verl", "bfcl"])
+def test_an_export_is_read_back_only_on_request(tmp_path, target):
+    dataset = build_records(tmp_path, [record(), record("And now?")])
+    assert run(dataset.folder, target, out := tmp_path / "for/others").exit_code == 0
+    for pattern in (tmp_path, tmp_path / "**/*"):
+        info = build({"sources": [str(pattern)]}, tmp_path / "again", overwrite=True).info
+        assert info.counts.records == 2
+        assert any("export` wrote it" in why for why in info.skipped_files.values())
+    if target != "verl":  # whose prompts no format reads
+        assert build({"sources": [str(out)]}, tmp_path / "named").info.counts.records == 4
+
+
+def test_an_export_is_known_by_its_stored_index_or_by_its_place(tmp_path):
+    build_records(tmp_path, [record()])
+    shutil.copytree(ROOT / "tests/stored/export-v1", tmp_path / "kept")
+    shutil.copytree(tmp_path / "kept", tmp_path / "out-openai", ignore=shutil.ignore_patterns(".*"))
+    assert build({"sources": [str(tmp_path)]}, tmp_path / "again").info.counts.records == 1
+    (tmp_path / "kept/.cipr-export.json").write_text('{"format_version": 2}')
+    with pytest.raises(CiprError, match="format version 2"):
+        build({"sources": [str(tmp_path)]}, tmp_path / "again")
 
 
 def test_sharegpt_takes_turns_as_llama_factory_demands(tmp_path):
@@ -100,8 +137,8 @@ def test_sharegpt_takes_turns_as_llama_factory_demands(tmp_path):
     done = assistant(content="Kept.")
     conversations = [
         [*asked, result("b", "second"), result("a", "first"), done],
-        [*asked, result("b", "second"), done],
-        [*asked, result("a", "[1, 2]"), done],  # it would be read as a result for each call
+        [*asked, result("b", "second"), result("c", "third"), done],
+        [*asked, result("a", "[1, 2]"), result("b", "second"), result("b", "again"), done],
         [user("One."), user("Two."), done],
     ]
     dataset = as_it_is(tmp_path, [EXACT | {"messages": messages} for messages in conversations])
@@ -259,7 +296,7 @@ def test_the_stored_dataset_exports(tmp_path, target):
     ],
 )
 def test_a_refusal_leaves_nothing_behind(tmp_path, target, out, flags, message):
-    dataset = build_records(tmp_path, [record(messages=[user("Hello."), assistant()])])
+    dataset = build_records(tmp_path, [NO_CALL])
     before = contents(tmp_path)
     assert message in run(dataset.folder, target, tmp_path / out, *flags).stderr
     assert (contents(tmp_path), len(list(tmp_path.iterdir()))) == (before, 2)

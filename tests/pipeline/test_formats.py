@@ -1,8 +1,5 @@
 import copy
 import json
-import os
-import random
-import time
 
 import datasets
 import pytest
@@ -12,14 +9,12 @@ from cipr.core.sharing import Pool, sharing
 from cipr.pipeline import build
 from cipr.pipeline.containers import RawRecord, read_records
 from cipr.pipeline.fields import fields_of
-from cipr.pipeline.manifest import Source
-from cipr.pipeline.reading import Reading, detect
+from cipr.pipeline.reading import detect
 from cipr.pipeline.sources import FORMATS, SourceFile
 from cipr.pipeline.sources.usual import read_usual
-from dialects import CALLS, CONTAINERS, RECORDS, REPLY, REQUEST, RESULTS, SYSTEM, TOOLS, said, table, turn
+from dialects import CONTAINERS, RECORDS, SYSTEM, TOOLS, said, table, turn
 from helpers import (
     DEMO,
-    all_rows,
     assistant,
     build_records,
     call,
@@ -31,31 +26,7 @@ from helpers import (
     tool,
     user,
 )
-
-PLAIN = {"canonicalize": False, "perturbations": {"twins": []}}
-
-
-def samples(dataset):
-    return [Pair.from_row(row).canonical for row in all_rows(dataset)]
-
-
-def read(fields, format_name="openai"):
-    return Reading(0, "in", "in", format_name, None, ()).sample(
-        RawRecord(1, 1, json.dumps(fields).encode()), Source(format=None)
-    )
-
-
-def assert_is_the_conversation(sample, is_whole=True):
-    assert [
-        {"name": t.name, "description": t.description, "parameters": t.parameters} for t in sample.tools
-    ] == TOOLS
-    made = [{"name": each.name, "arguments": each.arguments} for each in sample.calls()]
-    assert json.dumps(made, sort_keys=True) == json.dumps(CALLS, sort_keys=True)  # so that 2 is not 2.0
-    said = [SYSTEM, REQUEST, "", *RESULTS, REPLY] if is_whole else [REQUEST, ""]
-    assert [message.content for message in sample.messages] == said
-    assert [m.call_id for m in sample.messages if m.role == "tool"] == [
-        c.id for c in sample.calls()
-    ] * is_whole
+from readings import PLAIN, assert_is_the_conversation, damaged, read, rounds, samples
 
 
 @pytest.mark.parametrize("name", RECORDS)
@@ -232,8 +203,8 @@ ASKED = {"messages": [user("Well?")]}
         (record(messages=[user("Go."), assistant(toolCalls=[call("f")])]), "has `toolCalls`"),
         (record(messages=[user("Go."), assistant({"name": "f", "kwargs": {"a": 1}})]), "has `kwargs`"),
         (record(tools=[{"name": "f", "args_schema": {"a": "str"}}]), "has `args_schema`"),
-        (record(messages=[user("Go."), said("assistant", "<tool_call>\n<function=f>")]), "written as text"),
-        ({"conversations": [turn("gpt", '<functioncall> {"name": "f"}')]}, "after <functioncall>"),
+        (record(messages=[user("Go."), said("assistant", "<tool_call>\n<function=f>")]), "malformed call"),
+        ({"conversations": [turn("gpt", '<functioncall> {"name": "f"}')]}, "written as text"),
         ({"prompt": [user("Go.")], "completion": [assistant()], "label": False}, "a bad one"),
         (record(messages=[assistant(), user("More.")], chosen=said("assistant", "Yes.")), "in `chosen`"),
         (record(tools=[{"name": f"f{n}", "parameters": SWELLING} for n in range(4)]), "refs expand past"),
@@ -278,14 +249,6 @@ ODD = [
 ]
 
 
-def damaged(text, rng):
-    cut, marks = (
-        rng.randrange(len(text) + 1),
-        ["", '"', "'", "[", "}", "(", "=", "\\", "\0", "1e999", "</tool_call>"],
-    )
-    return text[:cut] + rng.choice(marks) + text[cut + rng.choice([0, 1, 999]) :]
-
-
 def mutated(value, rng):
     """One node somewhere inside is replaced, dropped, doubled or cut short."""
     if isinstance(value, str) and rng.random() < 0.5:
@@ -304,13 +267,6 @@ def mutated(value, rng):
     else:
         changed[key] = mutated(value[key], rng)
     return changed
-
-
-def rounds(count):
-    """`CIPR_FUZZ_SECONDS` makes each fuzzing test go on for so long."""
-    end, number = time.monotonic() + float(os.environ.get("CIPR_FUZZ_SECONDS", 0)), 0
-    while (number := number + 1) <= count or time.monotonic() < end:
-        yield random.Random(number)
 
 
 def test_only_our_error_escapes_from_the_formats():

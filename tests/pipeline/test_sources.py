@@ -1,3 +1,5 @@
+import bz2
+import gzip
 import hashlib
 import json
 import os
@@ -10,6 +12,7 @@ import pytest
 import hub_stub
 from cipr.core import CiprError
 from cipr.pipeline import build, fetch
+from dialects import CONTAINERS
 from helpers import ROOT, all_rows, read_jsonl, record, user, write_jsonl
 
 HOTEL = {
@@ -167,6 +170,57 @@ def test_a_data_file_that_is_cut_short_is_never_just_skipped(tmp_path):
     write_jsonl(tmp_path / "in/a.jsonl", [record()])
     (tmp_path / "in/b.json").write_text(json.dumps([record()] * 3)[:-20])
     with pytest.raises(CiprError, match=r"b.json: .*cut short"):
+        rows_of(tmp_path / "in", tmp_path)
+
+
+LINES = (json.dumps(record()) + "\n").encode() * 9
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("b.jsonl", LINES[:90]),
+        ("b.jsonl", LINES.replace(b"Oslo", b"Troms\xf8")),
+        ("b.json", b'{"rows": [' + LINES[:90]),
+        ("b.json", b""),
+        ("b.log", b"[" + LINES[:90]),
+        ("b.gz", gzip.compress(LINES)[:-30]),
+        ("b.jsonl.zst", pa.compress(LINES, "zstd", asbytes=True)[:-30]),
+        ("b.jsonl.bz2", bz2.compress(LINES)),
+        ("b.csv", b'messages,tools\n"[{""role"": \n'),
+        ("b.parquet", b"version https://git-lfs.github.com/spec/v1\n"),
+        ("part-0", CONTAINERS["parquet"]([record()])[:-9]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_damaged_from_its_first_record_fails_the_build(tmp_path, name, data):
+    write_jsonl(tmp_path / "in/a.jsonl", [record()])
+    (tmp_path / "in" / name).write_bytes(data)
+    with pytest.raises(CiprError, match=f"in/{name}: "):
+        rows_of(tmp_path / "in", tmp_path)
+
+
+def test_files_that_are_no_data_are_skipped(tmp_path):
+    others = {
+        "README.md": b"[![badge](x)](y)\nOne, two\nthree, four, five",
+        "chat_template.jinja": b'{{ bos }}{"tools": {{ tools }}',
+        "code.tar.gz": gzip.compress(b"\0" * 99),
+        "ids.json": b"[1, 2]",
+        "none.jsonl": b"",
+        "scores.csv": b"step,loss\n1,0.5\n",
+        "state.json": b'{"loss": NaN}',
+    }
+    write_jsonl(tmp_path / "in/a.jsonl", [record()])
+    for name, data in others.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    skipped = build({"sources": [str(tmp_path / "in")]}, tmp_path / "out").info.skipped_files
+    assert [path.rpartition("/")[2] for path in skipped] == list(others)
+
+
+def test_a_saved_table_that_lacks_a_file_fails_the_build(tmp_path):
+    write_jsonl(tmp_path / "in/a.arrow", [record()])
+    write_jsonl(tmp_path / "in/state.json", [{"_data_files": [{"filename": f"{n}.arrow"} for n in "ab"]}])
+    with pytest.raises(CiprError, match=r"b\.arrow is missing"):
         rows_of(tmp_path / "in", tmp_path)
 
 

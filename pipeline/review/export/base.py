@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ....core.jsontext import Json
 from ....core.records import Message, Sample
+from ...sources.references import flaws
 
 
 class Example(NamedTuple):
@@ -39,10 +40,10 @@ def to_imitate(sample: Sample, notes: set[str]) -> tuple[Message, ...]:
     """The conversation for supervised training, less the references that would teach the wrong thing."""
     messages = list(sample.messages)
     note_other_answers(sample, notes)
-    for index in sample.reference_indices():
-        if not (messages[index].content or messages[index].calls):
+    for index, flaw in flaws(messages):
+        if messages[index].weight:
             messages[index] = messages[index].replace(weight=0)
-            notes.add("an empty reference not trained on")
+            notes.add(f"{flaw}, not trained on")
     while messages and not messages[-1].is_reference:
         messages.pop()
     if not messages:
@@ -59,5 +60,8 @@ def note_other_answers(sample: Sample, notes: set[str]) -> None:
 
 
 def note_weights(messages: tuple[Message, ...], notes: set[str]) -> None:
+    """For a format in which every turn is trained on."""
+    for _, flaw in flaws(messages):
+        raise Unfit(f"it would teach {flaw}")
     if any(message.weight == 0 for message in messages):
         notes.add("`weight: 0` dropped, so that history is trained on too")

@@ -16,6 +16,8 @@ from ....core.jsontext import Json, dumps
 from ....core.pairs import Pair
 from ....core.records import Sample
 from ....support.console import counted, progress
+from ....support.files import write_json
+from ...folders import EXPORT_INDEX, ExportIndex
 from ...store import Dataset
 from .base import Example, Target, Unfit
 
@@ -57,6 +59,7 @@ def export(dataset: Dataset, selection: Selection, target: Target, out: Path) ->
             reasons = "".join(f"\n{n:9,}  {why}" for why, n in outcome.left_out.most_common())
             raise CiprError(f"this format can hold none of the examples:{reasons}")
         target.finish(stage, list(outcome.files))
+        write_json(stage / EXPORT_INDEX, ExportIndex(files=sorted(outcome.files)))
         stage.replace(out)
     return outcome
 
