@@ -69,7 +69,7 @@ def test_leaks_and_broken_references_are_found(tmp_path):
         record(
             messages=[user("Go."), assistant(call("set_timer", minutes="5"), call("set_timer", minutes="6"))]
         ),
-        record(messages=[user("Go."), assistant(call("nothing"), weight=0), assistant(call("set_timer"))]),
+        record(messages=[assistant(call("nothing"), weight=0), user("Go."), assistant(call("set_timer"))]),
         record(tools=[TIMER]),
     ]
     found = report(build_records(tmp_path, records, canonicalize={"mentions": []}).folder)
