@@ -132,7 +132,7 @@ def test_users_text_stays_text(tmp_path):
     page = MarkdownIt().enable("table").render(DatasetCard(card).text)
     assert ("<script" in page, "<img" in page, page.count("<h1>")) == (False, False, 1)
     assert fences(card, "python")[1] == f"# s.py\n{markup}\n"
-    assert 'function_01({"arg_01": "Oslo"})' in fences(card, "text")[0]
+    assert 'function_01({"city": "Oslo"})' in fences(card, "text")[0]
 
 
 def test_sources_are_credited_and_counted():

@@ -40,7 +40,13 @@ def samples(findings):
 def test_records_are_accounted_for_by_source(tmp_path):
     files = {"a": [record(), record(), "{"], "b": [record(), record(messages=[]), "{"]}
     sources = [str(write_jsonl(tmp_path / f"{name}.jsonl", records)) for name, records in files.items()]
-    folder = build({"sources": sources, "max_rejects": 1, "variants": 2}, tmp_path / "out").folder
+    manifest = {
+        "sources": sources,
+        "max_rejects": 1,
+        "variants": 2,
+        "perturbations": {"twins": ["add_twins"]},
+    }
+    folder = build(manifest, tmp_path / "out").folder
     info = json.loads((folder / "build.json").read_text())
     info["inputs"][1]["records"] += 4
     info["counts"]["filtered"] = {"where": 4}
@@ -72,7 +78,7 @@ def test_leaks_and_broken_references_are_found(tmp_path):
         record(messages=[assistant(call("nothing"), weight=0), user("Go."), assistant(call("set_timer"))]),
         record(tools=[TIMER]),
     ]
-    found = report(build_records(tmp_path, records, canonicalize={"mentions": []}).folder)
+    found = report(build_records(tmp_path, records, canonicalize={"arguments": True, "mentions": []}).folder)
     assert samples(found["leaks"]) == {
         "a tool's name in user messages": 1,
         "an argument's name in user messages": 1,

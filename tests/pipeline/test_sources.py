@@ -70,7 +70,7 @@ def rows_of(path, tmp_path, **manifest):
 
 
 def test_bfcl_takes_the_first_real_value_and_renames_the_answers(tmp_path):
-    (row,) = rows_of(write_bfcl(tmp_path), tmp_path)
+    (row,) = rows_of(write_bfcl(tmp_path), tmp_path, canonicalize={"arguments": True})
     reference = json.loads(row["messages"])[-1]["tool_calls"][0]["function"]
     assert reference["arguments"] == {"arg_01": "Oslo", "arg_02": [1.0], "arg_03": {"arg_01": 30}}
     accepted = {"arg_01": ACCEPTED["city"], "arg_02": [[1.0]], "arg_03": [{"arg_01": [30], "arg_02": [""]}]}

@@ -34,7 +34,11 @@ def sound(tmp_path_factory):
         "plain": [],
     }
     return build_records(
-        tmp_path_factory.mktemp("sound"), [TRIP] * 2, perturbations=perturbations, variants=2
+        tmp_path_factory.mktemp("sound"),
+        [TRIP] * 2,
+        perturbations=perturbations,
+        variants=2,
+        canonicalize={"arguments": True},
     )
 
 

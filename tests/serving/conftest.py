@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 
 import httpx2
@@ -7,7 +8,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import scripted
-from helpers import TIMER, WEATHER, user
+from helpers import ROOT, TIMER, WEATHER, user
 
 
 class Served:
@@ -51,6 +52,16 @@ class Served:
         message = self.choices(stream, **fields)[0].message
         calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
         return getattr(message, "reasoning_content", None) or "", message.content or "", calls
+
+
+@pytest.fixture
+def labelling(tmp_path):
+    return model_dir(tmp_path, canonicalize={"arguments": True})
+
+
+@pytest.fixture
+def serve_labelled(serve, labelling):
+    return functools.partial(serve, model_dir=labelling)
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ def plain(message):
 
 
 def exchange(request="Hi", tools=(WEATHER,), **options):
-    return Adapter(Canonicalize(**options)).adapt(sample(messages=[user(request)], tools=list(tools)))
+    return Adapter(Canonicalize(arguments=True, **options)).adapt(
+        sample(messages=[user(request)], tools=list(tools))
+    )
 
 
 def test_every_bfcl_request_is_shown_as_built_and_its_reference_comes_back():

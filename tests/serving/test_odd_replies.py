@@ -22,11 +22,6 @@ def model_dir(folder, **fields):
     return str(folder)
 
 
-@pytest.fixture
-def labelling(tmp_path):
-    return model_dir(tmp_path, canonicalize={"arguments": True})
-
-
 def deltas(served, **fields):
     events = served.post(stream=True, **fields).text.split("data: ")[1:-1]
     return [json.loads(event)["choices"][0]["delta"] for event in events]

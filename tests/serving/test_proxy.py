@@ -85,10 +85,10 @@ def test_only_so_many_catalogs_are_kept():
     assert [bool(kept.get(each)) for each in texts] == [True, False, False, False, True, True, True, True]
 
 
-def test_history_and_mentions_go_out_canonical_and_come_back_real(serve):
+def test_history_and_mentions_go_out_canonical_and_come_back_real(serve_labelled):
     response = completion("Asking function_02.", [("function_02", '{"arg_01": 5}')])
     response["choices"][0]["message"]["reasoning"] = "arg_01 is 5."
-    served = serve(lambda *_: response)
+    served = serve_labelled(lambda *_: response)
     message = served.create(messages=HISTORY, tool_choice=named("set_timer")).choices[0].message
     assert (message.content, message.reasoning) == ("Asking set_timer.", "minutes is 5.")
     assert message.tool_calls[0].model_dump() == named("") | {
@@ -163,8 +163,8 @@ def test_a_request_without_tools_is_untouched(serve, tools):
     assert served.http.post("/chat/completions", content=asked).text == said
 
 
-def test_calls_that_make_no_sense_come_back_whole(serve):
-    served = serve(
+def test_calls_that_make_no_sense_come_back_whole(serve_labelled):
+    served = serve_labelled(
         lambda *_: completion(calls=[("function_09", '{"arg_01": 1}'), ("function_01", '{"arg_01": "O')])
     )
     calls = served.create().choices[0].message.tool_calls
@@ -175,12 +175,12 @@ def test_calls_that_make_no_sense_come_back_whole(serve):
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_a_notation_puts_the_tools_in_the_prompt_and_parses_the_calls(serve, notation):
+def test_a_notation_puts_the_tools_in_the_prompt_and_parses_the_calls(serve_labelled, notation):
     turn = reply(call("function_02", arg_01=5), call("function_01", arg_01="7"), content="Now function_02.")
-    served = serve(lambda *_: completion(NOTATIONS[notation].write_turn(turn)), notation=notation)
+    served = serve_labelled(lambda *_: completion(NOTATIONS[notation].write_turn(turn)), notation=notation)
     calls = [("set_timer", {"minutes": 5}), ("get_weather", {"city": "7"})]
     assert served.turn(messages=HISTORY, tool_choice="auto") == ("", "Now set_timer.", calls)
-    built = Canonicalize().apply(read_sample(served.request(messages=HISTORY)))
+    built = Canonicalize(arguments=True).apply(read_sample(served.request(messages=HISTORY)))
     assert served.sent == [
         {"model": "m", "messages": NOTATIONS[notation].render(built.messages, built.tools)}
     ]
@@ -221,16 +221,18 @@ def test_an_answer_does_not_depend_on_earlier_requests(serve):
     assert not any("Cookie" in request["headers"] for request in served.upstream.requests)
 
 
-def test_a_label_that_slipped_through_earlier_is_not_the_applications_text(serve):
+def test_a_label_that_slipped_through_earlier_is_not_the_applications_text(serve_labelled):
     made = call("get_weather", city="Oslo") | {"id": "functions.function_01:0"}  # as Kimi's ids are
     slips = assistant(made, call("invented", arg_01=1), content="Is arg_01 right?")
     messages = [user("Oslo?"), slips, RESULT | {"tool_call_id": made["id"]}]
-    served = serve(lambda *_: completion("I gave function_01 arg_01."))
+    served = serve_labelled(lambda *_: completion("I gave function_01 arg_01."))
     assert served.turn(messages=messages)[1] == "I gave get_weather city."
 
 
-def test_a_conversation_goes_on_after_a_call_with_both_a_label_and_its_real_name(serve):
-    served = serve(lambda *_: completion(calls=[("function_01", '{"arg_01": "Oslo", "city": "Rome"}')]))
+def test_a_conversation_goes_on_after_a_call_with_both_a_label_and_its_real_name(serve_labelled):
+    served = serve_labelled(
+        lambda *_: completion(calls=[("function_01", '{"arg_01": "Oslo", "city": "Rome"}')])
+    )
     served.create(messages=[user("Oslo?"), served.create().choices[0].message])
     (made,) = served.sent[1]["messages"][1]["tool_calls"]
     assert json.loads(made["function"]["arguments"]) == {"arg_01": "Oslo", "city_": "Rome"}

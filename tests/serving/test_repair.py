@@ -74,13 +74,13 @@ def test_a_remote_schema_is_not_fetched():
     "response",
     [calling(OSLO, FIVE), completion("I ran function_02(arg_01=5)."), calling(WORDY, finish_reason="length")],
 )
-def test_what_needs_no_repair_or_cannot_have_one_passes_untouched(serve, response):
-    plain, mending = serve(lambda *_: response), serve(lambda *_: response, repair=True)
+def test_what_needs_no_repair_or_cannot_have_one_passes_untouched(serve_labelled, response):
+    plain, mending = serve_labelled(lambda *_: response), serve_labelled(lambda *_: response, repair=True)
     assert (mending.post().text, mending.sent) == (plain.post().text, plain.sent)
 
 
-def test_one_request_restricted_to_the_tool_and_with_the_errors(serve):
-    served = serve(repair=True)
+def test_one_request_restricted_to_the_tool_and_with_the_errors(serve_labelled):
+    served = serve_labelled(repair=True)
     served.reply_with(calling(WORDY, OSLO), calling(OSLO, FIVE))
     response = served.create(n=1, temperature=0.5)
     (choice,), (first, second) = response.choices, served.sent
@@ -103,8 +103,8 @@ def test_one_request_restricted_to_the_tool_and_with_the_errors(serve):
 
 
 @pytest.mark.parametrize("chosen", [completion("It is `function_02`."), calling(WORDY)])
-def test_with_no_usable_name_the_tool_is_chosen_first(serve, chosen):
-    served = serve(repair=True)
+def test_with_no_usable_name_the_tool_is_chosen_first(serve_labelled, chosen):
+    served = serve_labelled(repair=True)
     served.reply_with(calling(INVENTED), chosen, calling(FIVE))
     assert served.turn()[2] == [TIMER_CALL]
     assert list(map(offered, served.sent[1:])) == [["function_01", "function_02"], ["function_02"]]
@@ -136,8 +136,8 @@ def test_a_failed_repair_returns_the_original_after_at_most_two_requests(serve, 
     assert found == serve(lambda *_: responses[0]).post().json()
 
 
-def test_a_stream_gets_its_text_at_once_and_only_the_mended_call(serve):
-    served = serve(repair=True, notation="hermes")
+def test_a_stream_gets_its_text_at_once_and_only_the_mended_call(serve_labelled):
+    served = serve_labelled(repair=True, notation="hermes")
     broken = chunk("stop", content='Wait.\n<tool_call>{"name": "function_02", "arguments": {arg_01: 5}}')
     served.reply_with(
         [broken], completion(NOTATIONS["hermes"].write_turn(reply(call("function_02", arg_01=5))))
@@ -147,15 +147,15 @@ def test_a_stream_gets_its_text_at_once_and_only_the_mended_call(serve):
     assert "malformed_call" in str(served.sent[1]) and "function_01" not in str(served.sent[1])
 
 
-def test_a_choice_that_finishes_twice_is_repaired_once(serve):
-    served = serve(repair=True)
+def test_a_choice_that_finishes_twice_is_repaired_once(serve_labelled):
+    served = serve_labelled(repair=True)
     made = chunk("tool_calls", tool_calls=[{"index": 0, "function": {"name": "timer"}}])
     served.reply_with([made, made], completion("function_02"), calling(FIVE))
     assert (served.turn(stream=True)[2], len(served.sent)) == ([TIMER_CALL, ("timer", {})], 3)
 
 
-def test_a_call_that_was_required_is_asked_for(serve):
-    served = serve(repair=True)
+def test_a_call_that_was_required_is_asked_for(serve_labelled):
+    served = serve_labelled(repair=True)
     served.reply_with(completion("Hello."), completion("function_02"), calling(FIVE))
     assert served.turn(tool_choice="required")[2] == [TIMER_CALL]
     served.reply_with(completion("Hello."), calling(FIVE))

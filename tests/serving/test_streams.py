@@ -27,10 +27,10 @@ def piece(index=0, id=None, **function):
 
 
 @pytest.mark.parametrize("field", ["content", "reasoning_content"])
-def test_every_split_point_of_a_label(serve, field):
+def test_every_split_point_of_a_label(serve_labelled, field):
     said = "function_01(arg_01) my_function_02 function_021 function_02.x 用function_02."
     real = "get_weather(city) my_function_02 function_021 function_02.x 用set_timer."
-    served = serve()
+    served = serve_labelled()
     for parts in [*([said[:n], said[n:]] for n in range(len(said) + 1)), list(said)]:
         served.reply_with([START, *(chunk(**{field: part}) for part in parts), STOP])
         assert "".join(served.turn(stream=True)[:2]) == real
@@ -46,7 +46,7 @@ def test_every_split_point_of_a_refusal(serve):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_reasoning_details_make_the_round_trip_and_signed_ones_stay(serve, stream):
+def test_reasoning_details_make_the_round_trip_and_signed_ones_stay(serve_labelled, stream):
     def detail(index, kind="text", **fields):
         return {"type": f"reasoning.{kind}", "index": index, **fields}
 
@@ -66,7 +66,7 @@ def test_reasoning_details_make_the_round_trip_and_signed_ones_stay(serve, strea
     calls = [{"index": 0, "id": "a", "function": {"name": "function_02", "arguments": '{"arg_01": 5}'}}]
     whole = {"choices": [{"message": {"role": "assistant", "reasoning_details": said, "tool_calls": calls}}]}
     chunks = [START, *(chunk(reasoning_details=[each]) for each in pieces), chunk("stop", tool_calls=calls)]
-    served = serve()
+    served = serve_labelled()
     served.reply_with(chunks if stream else whole, completion("Done."))
     tools = [tool("get_weather", city=text("Where.")), tool("set_timer", run_for=text("How long."))]
     message = served.choices(stream, tools=tools)[0].message
@@ -85,8 +85,8 @@ def test_asides_of_another_shape_pass_through(serve):
     assert served.post().json()["choices"][0]["message"] == {"content": "Hi", **odd}
 
 
-def test_every_split_point_of_a_call(serve):
-    name, arguments, served = "function_01", '{"arg_01": "function_02"}', serve()
+def test_every_split_point_of_a_call(serve_labelled):
+    name, arguments, served = "function_01", '{"arg_01": "function_02"}', serve_labelled()
     for n in range(len(name + arguments) + 1):
         rest = max(0, n - len(name))
         pieces = [
@@ -99,15 +99,15 @@ def test_every_split_point_of_a_call(serve):
         assert served.turn(stream=True) == ("So arg_01", "", calls)  # the two tools disagree on it
 
 
-def test_an_argument_waits_for_the_call_that_gives_it_meaning(serve):
-    served = serve()
+def test_an_argument_waits_for_the_call_that_gives_it_meaning(serve_labelled):
+    served = serve_labelled()
     served.reply_with([START, chunk(reasoning="Set arg_01 to 5."), piece(0, "a", name="function_02"), STOP])
     deltas = [each.choices[0].delta for each in served.create(stream=True)]
     assert [getattr(delta, "reasoning", None) for delta in deltas] == [None, "Set ", None, "minutes to 5."]
 
 
-def test_an_argument_in_reasoning_waits_even_if_text_comes_before_the_call(serve):
-    served, texts = serve(), [chunk(reasoning_content="Set arg_01."), chunk(content="One moment.")]
+def test_an_argument_in_reasoning_waits_even_if_text_comes_before_the_call(serve_labelled):
+    served, texts = serve_labelled(), [chunk(reasoning_content="Set arg_01."), chunk(content="One moment.")]
     served.reply_with([START, *texts, piece(0, "a", name="function_02"), STOP])
     assert served.turn(stream=True)[:2] == ("Set minutes.", "One moment.")
 
@@ -134,11 +134,11 @@ def test_calls_that_share_an_index_and_a_stream_with_no_reason_to_end(serve):
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_a_notation_streams_what_it_gives_whole(serve, notation):
+def test_a_notation_streams_what_it_gives_whole(serve_labelled, notation):
     turn = reply(call("function_02", arg_01=5), content="[a] <b> function_02").replace(
         reasoning="<tool_call>"
     )
-    said, served = NOTATIONS[notation].write_turn(turn), serve(notation=notation)
+    said, served = NOTATIONS[notation].write_turn(turn), serve_labelled(notation=notation)
     for written in (said, said[: said.rindex("arg_01") + 3]):
         served.reply_with(completion(written), [START, *(chunk(content=c) for c in written), STOP])
         whole = served.turn()
@@ -181,14 +181,16 @@ def test_reasoning_that_the_prompt_opened(serve):
 
 
 @pytest.mark.parametrize("notation", ["auto", "hermes"])
-def test_text_flows_before_the_rest_is_written(serve, notation):
+def test_text_flows_before_the_rest_is_written(serve_labelled, notation):
     seen = threading.Event()
 
     def chunks():
         yield chunk(content="Use function_01, arg_01, func")
         yield chunk("stop", content="tion_02" if seen.wait(20) else " came late")
 
-    stream = serve(lambda _, handler: handler.stream(chunks()), notation=notation).create(stream=True)
+    stream = serve_labelled(lambda _, handler: handler.stream(chunks()), notation=notation).create(
+        stream=True
+    )
     assert next(stream).choices[0].delta.content == "Use get_weather, city, "
     seen.set()
     assert [each.choices[0].delta.content for each in stream] == ["set_timer"]
@@ -246,7 +248,7 @@ def test_a_client_that_leaves_cancels_the_upstream_request(serve, fields):
     assert closed.wait(20)
 
 
-def test_200_streams_with_different_tools_never_cross(serve):
+def test_200_streams_with_different_tools_never_cross(serve_labelled):
     together = threading.Barrier(200)
 
     def chunks(number):
@@ -254,7 +256,7 @@ def test_200_streams_with_different_tools_never_cross(serve):
         together.wait(60)
         yield from (chunk(content="ion_01"), piece(arguments=f'01": {number}}}'), STOP)
 
-    served, found = serve(lambda body, handler: handler.stream(chunks(body["seed"]))), {}
+    served, found = serve_labelled(lambda body, handler: handler.stream(chunks(body["seed"]))), {}
 
     async def ask(client, n):
         request = served.request(tools=[tool(f"tool_{n}", **{f"key_{n}": text("")})], seed=n, stream=True)

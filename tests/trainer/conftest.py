@@ -14,8 +14,8 @@ def toy(tmp_path_factory):
         {"name": "go", "description": "Go.", "parameters": {"to": {"type": "integer", "description": "To."}}}
     ]
     records = [record(tools=tools, messages=[user(f"To {n}"), assistant(call("go", to=n))]) for n in range(4)]
-    steps = [{"add_twins": {"phrases": ["Bad."]}}]
-    dataset = build_records(folder, records, perturbations={"twins": steps})
+    steps = [{"add_twins": {"phrases": ["Bad."], "balanced": False}}]
+    dataset = build_records(folder, records, perturbations={"twins": steps}, canonicalize={"arguments": True})
     sides = []
     for pair in map(Pair.from_row, all_rows(dataset)):
         request, turn = pair.perturbed.messages
