@@ -17,6 +17,7 @@ from cipr.evaluator.selection import with_real_names
 from cipr.serving.server import prepare
 from cipr.serving.settings import Serving
 from cipr.transforms import Canonicalize
+from helpers import ROOT
 
 
 def _seen(meta, messages, tools):
@@ -36,6 +37,12 @@ def oracle(dataset, canonical=False, samples=None):
                 for index in side.reference_indices():
                     references[_seen(side.meta, side.messages[:index], side.tools)] = side.messages[index]
     return lambda request: references[_seen(request.meta, request.messages, request.tools)]
+
+
+def model_dir(folder, **fields):
+    saved = json.loads((ROOT / "tests/stored/model-v1/cipr.json").read_text())
+    (folder / "cipr.json").write_text(json.dumps(saved | {"native": True} | fields))
+    return str(folder)
 
 
 def completion(content=None, calls=(), finish_reason="stop", **fields):

@@ -8,7 +8,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import scripted
-from helpers import ROOT, TIMER, WEATHER, user
+from helpers import TIMER, WEATHER, user
 
 
 class Served:
@@ -56,7 +56,7 @@ class Served:
 
 @pytest.fixture
 def labelling(tmp_path):
-    return model_dir(tmp_path, canonicalize={"arguments": True})
+    return scripted.model_dir(tmp_path, canonicalize={"arguments": True})
 
 
 @pytest.fixture

@@ -9,17 +9,11 @@ from hypothesis import strategies as st
 from cipr.core import NOTATIONS
 from cipr.serving.chat_api import ChatRequest
 from cipr.serving.pieces import Calls
-from helpers import ROOT, WEATHER, assistant, call, obj, reply, sample, user
-from scripted import chunk, completion
+from helpers import WEATHER, assistant, call, obj, reply, sample, user
+from scripted import chunk, completion, model_dir
 
 STOP = chunk("stop")
 each_notation = pytest.mark.parametrize("notation", NOTATIONS)
-
-
-def model_dir(folder, **fields):
-    saved = json.loads((ROOT / "tests/stored/model-v1/cipr.json").read_text())
-    (folder / "cipr.json").write_text(json.dumps(saved | {"native": True} | fields))
-    return str(folder)
 
 
 def deltas(served, **fields):

@@ -88,7 +88,7 @@ def test_only_so_many_catalogs_are_kept():
 def test_history_and_mentions_go_out_canonical_and_come_back_real(serve_labelled):
     response = completion("Asking function_02.", [("function_02", '{"arg_01": 5}')])
     response["choices"][0]["message"]["reasoning"] = "arg_01 is 5."
-    served = serve_labelled(lambda *_: response)
+    served = serve_labelled(lambda *_: response, thinking="on")
     message = served.create(messages=HISTORY, tool_choice=named("set_timer")).choices[0].message
     assert (message.content, message.reasoning) == ("Asking set_timer.", "minutes is 5.")
     assert message.tool_calls[0].model_dump() == named("") | {
@@ -181,9 +181,10 @@ def test_a_notation_puts_the_tools_in_the_prompt_and_parses_the_calls(serve_labe
     calls = [("set_timer", {"minutes": 5}), ("get_weather", {"city": "7"})]
     assert served.turn(messages=HISTORY, tool_choice="auto") == ("", "Now set_timer.", calls)
     built = Canonicalize(arguments=True).apply(read_sample(served.request(messages=HISTORY)))
-    assert served.sent == [
-        {"model": "m", "messages": NOTATIONS[notation].render(built.messages, built.tools)}
-    ]
+    (sent,) = served.sent
+    assert sent.keys() == {"model", "messages", "chat_template_kwargs"}
+    unreasoned = [message.replace(reasoning="") for message in built.messages]
+    assert sent["messages"] == NOTATIONS[notation].render(unreasoned, built.tools)
 
     (choice,) = served.choices()
     assert choice.finish_reason == "tool_calls"

@@ -143,7 +143,7 @@ def test_a_stream_gets_its_text_at_once_and_only_the_mended_call(serve_labelled)
         [broken], completion(NOTATIONS["hermes"].write_turn(reply(call("function_02", arg_01=5))))
     )
     assert served.turn(stream=True, stream_options={"include_usage": True}) == ("", "Wait.", [TIMER_CALL])
-    assert served.sent[1].keys() == {"model", "messages"}
+    assert served.sent[1].keys() == {"model", "messages", "chat_template_kwargs"}
     assert "malformed_call" in str(served.sent[1]) and "function_01" not in str(served.sent[1])
 
 

@@ -15,11 +15,11 @@ from cipr.core import NOTATIONS, Message
 from cipr.serving import Adapter
 from cipr.serving.flow import Flow
 from cipr.serving.replies import opened, read_so_far, read_whole
-from helpers import call, reply, sample, text, tool, user
+from helpers import LABELS, call, reply, sample, text, tool, user
 from scripted import chunk, completion
 
 START, STOP = chunk(role="assistant"), chunk("stop")
-EXCHANGE = Adapter().adapt(sample())
+EXCHANGE = Adapter(LABELS).adapt(sample())
 
 
 def piece(index=0, id=None, **function):

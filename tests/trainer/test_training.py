@@ -282,7 +282,7 @@ def test_a_dry_run_marks_what_is_trained(tmp_path, model, reasoning, thinking, w
     )
 
     thought = "<think>\nHmm.\n</think>\n\n" if is_trained else ""
-    assert f"⟦{thought}◆[◇function_01(arg_01='Oslo')]<|im_end|>⟧" in result.stdout
+    assert f"⟦{thought}◆[◇function_01(city='Oslo')]<|im_end|>⟧" in result.stdout
     assert f"⟦{thought}◆Yes.<|im_end|>⟧" in result.stdout
     assert "longest turn: min" in result.stdout
     assert warning in result.stderr if warning else "Warning" not in result.stderr
