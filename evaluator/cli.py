@@ -1,6 +1,7 @@
 """The `cipr-eval` command. Each subcommand imports what it needs, to keep `--help` quick."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,21 @@ from ..support.commands import PATH, Command, Group, json_option, option, print_
 from ..support.console import inform
 from ..support.flags import flags_for, read_flags
 from .certificates.settings import Certification
+from .completion import Incomplete
 from .settings import Evaluation
 
 _ONLY_FOR_RUN = ("perturbation", "repair")
 
 _data_argument = click.argument("data", metavar="DIR")
+
+
+def _report(work: Callable[[], object], as_json: bool) -> None:
+    """An incomplete run prints its figures too, and then fails."""
+    try:
+        print_result(work(), as_json)
+    except Incomplete as error:
+        print_result(error.result, as_json)
+        raise
 
 
 @click.group(cls=Group)
@@ -34,7 +45,7 @@ def run(as_json: bool, **flags: Any) -> None:
     from .runs import evaluate
 
     settings = read_flags(Evaluation, flags)
-    print_result(evaluate(settings), as_json)
+    _report(lambda: evaluate(settings), as_json)
     inform(f"Wrote {Path(settings.out) / REPORT}")
 
 
@@ -46,7 +57,7 @@ def regrade(folder: Path, data: str | None, as_json: bool) -> None:
     """Grade the outputs in RUN again, without the model."""
     from . import runs
 
-    print_result(runs.regrade(folder, data), as_json)
+    _report(lambda: runs.regrade(folder, data), as_json)
 
 
 @main.command(cls=Command)
@@ -88,7 +99,7 @@ def audit(reruns: int, as_json: bool, **flags: Any) -> None:
     """Measure the noise floor: rerun the unperturbed side of DIR, and reword its requests."""
     from . import noise
 
-    print_result(noise.audit(read_flags(Evaluation, flags), reruns), as_json)
+    _report(lambda: noise.audit(read_flags(Evaluation, flags), reruns), as_json)
 
 
 @main.command(cls=Command, params=flags_for(Certification, "data", *_ONLY_FOR_RUN))
@@ -99,5 +110,5 @@ def certify(as_json: bool, **flags: Any) -> None:
     from .certificates import folder, runs
 
     settings = read_flags(Certification, flags)
-    print_result(runs.certify(settings), as_json)
+    _report(lambda: runs.certify(settings), as_json)
     inform(f"Wrote {Path(settings.out) / folder.CERTIFICATE}")

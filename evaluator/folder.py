@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar
+from typing import BinaryIO, Literal, Self, TypeVar
 
 import filelock
 import msgspec
@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..pipeline.store import Dataset
+from ..serving.credentials import without_keys
 from ..support.console import counted, warn
 from ..support.files import read_versioned, write_json
 from ..support.storage import is_url
@@ -25,6 +26,7 @@ from .trials import Question
 FORMAT_VERSION = 2
 RUN, OUTPUTS = "run.json", "outputs.jsonl"
 RESULTS, SUMMARY, REPORT = "results.parquet", "summary.json", "report.html"  # made from those two
+NOT_ASKED = "not asked yet"
 _LOCK = ".lock"
 
 T = TypeVar("T")
@@ -45,17 +47,51 @@ class Asking(Struct, frozen=True, kw_only=True):
     seed: int | None = None
     extra_body: Json = {}
 
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "extra_body", without_keys(self.extra_body))
+
     def identity(self) -> dict[str, object]:
         """A local model is known by its weights, since its path depends on the working folder."""
         fields = structs.asdict(self)
         return {key: value for key, value in fields.items() if key != "model" or not self.weights}
 
 
-class RunInfo(Struct, frozen=True, kw_only=True):
+class Asked(Struct, frozen=True, kw_only=True):
+    """Whose answers a folder holds."""
+
     format_version: int = FORMAT_VERSION
-    command: Literal["run", "audit"]
     asking: Asking
     endpoint: str | None
+    served_weights: str | None = None  # identifies the files of --model-dir
+    earlier_endpoints: list[str] = []  # where answers that were reused came from
+
+    def after(self, earlier: "Asked", folder: Path, contents: str, reuse: bool) -> Self:
+        """This, going on with the `earlier` one's answers. Raises `CiprError` unless they are its own.
+
+        Only a local model is known by its content. Any other may have changed, and most likely so when it
+        was interrupted: a new model is a usual cause of an outage.
+        """
+        check_same(folder, contents, earlier.asking.identity(), self.asking.identity())
+        if earlier.served_weights and self.served_weights:
+            check_same(
+                folder, contents, {"weights": earlier.served_weights}, {"weights": self.served_weights}
+            )
+        if not (reuse or self.asking.weights):
+            raise unverified(folder, "an endpoint" if earlier.endpoint else "an agent")
+        places = dict.fromkeys([*earlier.earlier_endpoints, earlier.endpoint])
+        return structs.replace(
+            self,
+            served_weights=self.served_weights or earlier.served_weights,
+            earlier_endpoints=[place for place in places if place and place != self.endpoint],
+        )
+
+    def warnings(self) -> Iterator[str]:
+        if self.earlier_endpoints:
+            yield f"Answers from {', '.join(self.earlier_endpoints)} were reused."
+
+
+class RunInfo(Asked, frozen=True, kw_only=True):
+    command: Literal["run", "audit"]
     selection: Selection
     trained_on: int = 0  # how many of the samples are known to be in the model's training data
     repair: bool = False  # no part of `asking`: it only asks further questions
@@ -77,13 +113,9 @@ class RunInfo(Struct, frozen=True, kw_only=True):
         return Dataset(place if is_url(place) else folder / place)
 
 
-class _Stored(Struct):
-    asking: Asking
-
-
 def stored_asking(path: Path) -> Asking | None:
     """From a run's or a certification's settings, if they are there."""
-    return read_versioned(path, _Stored, FORMAT_VERSION).asking if path.is_file() else None
+    return read_versioned(path, Asked, FORMAT_VERSION).asking if path.is_file() else None
 
 
 def place_of(dataset: Dataset, folder: Path) -> str:
@@ -126,7 +158,7 @@ class Journal:
 
     def __getitem__(self, question: Question) -> Output:
         try:
-            return self._outputs.get(question.key) or Output(error="not asked yet")
+            return self._outputs.get(question.key) or Output(error=NOT_ASKED)
         except CiprError as error:
             return Output(error=f"the adapter refuses it: {error}")
 
@@ -150,26 +182,37 @@ def read_lines(file: BinaryIO, kind: type[T]) -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def open_run(folder: Path, info: RunInfo) -> Iterator[Journal]:
+def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo, Journal]]:
     """Start a run in `folder`, or go on with the one that is there."""
-    with claim(folder / RUN, info, FORMAT_VERSION) as (earlier, journal):
+    with claim(folder / RUN, info, FORMAT_VERSION, RESULTS) as (earlier, journal):
         if journal.has_answers:  # or else a setting that was to blame may be mended
-            old, new = (run.asking.identity() | {"command": run.command} for run in (earlier, info))
-            check_same(folder, "a run", old, new)
-            warn_if_moved(folder, earlier.endpoint, info.endpoint)
-        # Results are made from the outputs again, and old ones must not pass for this selection's.
-        for name in (SUMMARY, RESULTS, REPORT):
-            (folder / name).unlink(missing_ok=True)
-        write_json(folder / RUN, info)
-        yield journal
+            check_same(folder, "a run", {"command": earlier.command}, {"command": info.command})
+            info = info.after(earlier, folder, "a run", reuse)
+        now = info
+        if journal.has_answers and (folder / RESULTS).exists():
+            # It describes those results until others replace them, but must say who answers from now on.
+            now = structs.replace(
+                earlier,
+                endpoint=info.endpoint,
+                served_weights=info.served_weights,
+                earlier_endpoints=info.earlier_endpoints,
+            )
+        if now != earlier:
+            write_json(folder / RUN, now)
+        yield info, journal
 
 
 @contextlib.contextmanager
-def claim(path: Path, settings: T, version: int) -> Iterator[tuple[T, Journal]]:
-    """Lock the folder that keeps its settings at `path`. Gives the earlier ones, or these if it is new."""
-    folder = path.parent
+def claim(path: Path, settings: T, version: int, product: str) -> Iterator[tuple[T, Journal]]:
+    """Lock the folder that keeps its settings at `path`. Gives the earlier ones, or these if it is new.
+
+    `product` is the file that is made from the outputs.
+    """
+    folder, outputs = path.parent, path.with_name(OUTPUTS)
     if not path.exists() and any(not each.name.startswith(".") for each in folder.glob("*")):
         raise CiprError(f"{folder} holds files that this command did not write: choose a new or empty folder")
+    if (folder / product).exists() and not (outputs.exists() and outputs.stat().st_size):
+        raise CiprError(f"{folder} lacks the {OUTPUTS} that its {product} came from, so it can only be read")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
@@ -179,7 +222,7 @@ def claim(path: Path, settings: T, version: int) -> Iterator[tuple[T, Journal]]:
         if not path.exists():
             write_json(path, settings)
         earlier = read_versioned(path, type(settings), version)
-        yield earlier, Journal(stack.enter_context((folder / OUTPUTS).open("a+b")))
+        yield earlier, Journal(stack.enter_context(outputs.open("a+b")))
 
 
 def check_same(folder: Path, contents: str, old: Mapping[str, object], new: Mapping[str, object]) -> None:
@@ -188,6 +231,8 @@ def check_same(folder: Path, contents: str, old: Mapping[str, object], new: Mapp
         raise CiprError(f"{folder} holds {contents} with {changes}: choose another --out")
 
 
-def warn_if_moved(folder: Path, old_endpoint: str | None, new_endpoint: str | None) -> None:
-    if old_endpoint != new_endpoint:
-        warn(f"the outputs in {folder} came from {old_endpoint}, and are kept")
+def unverified(folder: Path, party: str) -> CiprError:
+    return CiprError(
+        f"{folder} holds work of {party}, which may have changed since: "
+        "add --reuse if it has not, or else choose another --out"
+    )

@@ -15,14 +15,15 @@ from ..core.chat import write_tools
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure
 from ..core.jsontext import dumps
-from ..support.files import write_json
+from ..support.files import json_bytes
 from ..support.tables import Table
 from ..transforms import Context, RewordRequest
 from ..transforms.requests import Rewording
 from .asking import ask
-from .folder import FORMAT_VERSION, SUMMARY, RunInfo, open_run
+from .completion import store
+from .folder import FORMAT_VERSION, RESULTS, RUN, SUMMARY, RunInfo, open_run
 from .preparation import Agent, prepare
-from .results import Result, result_of, write_results
+from .results import Result, has_fewer_answers, parquet_bytes, result_of
 from .settings import Evaluation, checked
 from .statistics import Estimate, Z, proportion
 from .summary import Health, count_failures
@@ -96,7 +97,9 @@ class Audit(Struct, frozen=True, kw_only=True):
             table(f"Noise floor on {self.items:,} items", "measure", measures),
             table("The gap between two scores that noise alone explains (95%, in points)", "items", sizes),
             table("Shares of the failures (%)", "failure", failures) if failures else "",
-            "\n".join([f"Item list: {self.items_hash}{left_out}", *self.health.warnings()]),
+            "\n".join(
+                [f"Item list: {self.items_hash}{left_out}", *self.health.warnings(), *self.run.warnings()]
+            ),
         ]
         return "\n\n".join(filter(None, parts))
 
@@ -117,13 +120,11 @@ def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) ->
             yield _variant(item, name)
             advance()
 
-    with open_run(folder, info) as journal:
-        stopped = ask(respondent, journal, questions, len(names) * len(items))
-        results = [result_of(each, judge(each, journal[each])) for each in questions(lambda: None)]
-        write_results(folder, results)
-        health = Health.of(results)
-        if stopped:
+    with open_run(folder, info, settings.reuse) as (info, journal):
+        if stopped := ask(respondent, journal, questions, len(names) * len(items)):
             raise stopped
+        results = [result_of(each, judge(each, journal[each])) for each in questions(lambda: None)]
+        health = Health.of(results)
         health.check_answered()
         by_item = [results[place :: len(items)] for place in range(len(items))]
         used = [place for place, row in enumerate(by_item) if all(each.is_scored for each in row)]
@@ -141,7 +142,8 @@ def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) ->
                 for arm, own in arms.items()
             },
         )
-        write_json(folder / SUMMARY, found)
+        files = {RUN: json_bytes(info), RESULTS: parquet_bytes(results), SUMMARY: json_bytes(found)}
+        store(folder, files, health.shortfall(info, found), has_fewer_answers(results, folder))
     return found
 
 

@@ -1,5 +1,6 @@
 """Settling what is in force before anything is asked: the names, the notation and the model."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,24 +10,28 @@ from msgspec import structs
 
 from ..core.chat import write_messages
 from ..core.errors import CiprError
-from ..core.jsontext import dumps, expect
+from ..core.jsontext import Json, dumps, expect
 from ..core.notations import NOTATIONS
 from ..core.records import Message, Sample
 from ..pipeline.store import Dataset
+from ..serving.credentials import api_key
 from ..serving.endpoint import without_secrets
 from ..serving.settings import notation_line
 from ..support.console import counted, inform, warn
+from ..support.files import sha256
 from ..support.lazy import require_extra
 from ..support.model_info import FILE, ModelInfo, notation_in_force, thinking_in_force
 from ..transforms import Canonicalize
 from .folder import RUN, Asking, RunInfo, place_of, stored_asking
 from .outputs import Output, Respondent
-from .remote import RemoteModel, api_key
+from .remote import RemoteModel
 from .selection import select
 from .settings import Evaluation
 from .trials import Question, Trials
 
 Agent = Callable[[Sample], Message]
+
+_SERVED_FILES = (".safetensors", ".bin", ".gguf", ".json", ".jinja")
 
 
 class Preparation(NamedTuple):
@@ -51,7 +56,9 @@ def prepare(
     selection = select(dataset, settings.perturbation, settings.split, settings.limit, adapter)
     trials = Trials(selection, adapter, settings.mode)
 
-    asking = _asking(settings, adapter, trained)
+    endpoint = settings.endpoint and without_secrets(settings.endpoint)
+    extra_body = expect(settings.extra_body or {}, dict, "--extra-body")
+    asking = _asking(settings, adapter, trained, extra_body)
     samples = counted(len(trials.rows.samples), "sample")
     names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
     inform(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
@@ -59,8 +66,8 @@ def prepare(
     if agent:
         respondent = _AgentModel(agent)
     elif settings.endpoint:
-        key = api_key(settings.api_key_env, "--api-key-env")
-        respondent = RemoteModel(settings.endpoint, key, asking, settings)
+        key = api_key(settings.endpoint, settings.api_key_env, "--api-key-env")
+        respondent = RemoteModel(settings.endpoint, key, extra_body, asking, settings)
         inform(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
     else:
         from ..trainer.pretrained import identify
@@ -80,7 +87,8 @@ def prepare(
     info = RunInfo(
         command=command,
         asking=asking,
-        endpoint=settings.endpoint and without_secrets(settings.endpoint),
+        endpoint=endpoint,
+        served_weights=None if is_local else _served_weights(Path(settings.model_dir or settings.model)),
         selection=structs.replace(selection, folder=place_of(dataset, Path(settings.out))),
         trained_on=_trained_on(trained, dataset, trials.rows.samples),
         repair=settings.repair,
@@ -90,7 +98,9 @@ def prepare(
     return Preparation(info, trials, respondent)
 
 
-def _asking(settings: Evaluation, adapter: Canonicalize | None, trained: ModelInfo | None) -> Asking:
+def _asking(
+    settings: Evaluation, adapter: Canonicalize | None, trained: ModelInfo | None, extra_body: Json
+) -> Asking:
     generates = settings.mode == "generate"
     return Asking(
         model=settings.model,
@@ -100,7 +110,7 @@ def _asking(settings: Evaluation, adapter: Canonicalize | None, trained: ModelIn
         thinking=thinking_in_force(settings.thinking, trained),
         max_new_tokens=settings.max_new_tokens if generates else 1,
         temperature=settings.temperature if generates else 0,
-        extra_body=expect(settings.extra_body or {}, dict, "--extra-body"),
+        extra_body=extra_body,
     )
 
 
@@ -124,6 +134,16 @@ def _model_info(settings: Evaluation, is_local: bool) -> ModelInfo | None:
 
         return model_info(settings.model)
     return ModelInfo.read(Path(settings.model))  # servers often know a model by its folder
+
+
+def _served_weights(folder: Path) -> str | None:
+    """A change in these files shows that the model is another. Their staying the same shows nothing."""
+    files = {
+        path.name: sha256(path)
+        for path in sorted(folder.glob("*"))
+        if path.suffix in _SERVED_FILES and path.is_file()
+    }
+    return hashlib.sha256(dumps(files).encode()).hexdigest()[:16] if files else None
 
 
 def _adapter_options(

@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from ..core.errors import CiprError
 from ..core.grading import Failure, expectation
-from ..support.files import write_whole
 from .folder import RESULTS
 from .trials import Question
 from .verdicts import Verdict
@@ -111,10 +110,18 @@ def compared(result: Result, after: Verdict, baseline: str, before: Verdict) -> 
     )
 
 
-def write_results(folder: Path, results: list[Result]) -> None:
+def parquet_bytes(results: list[Result]) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(msgspec.to_builtins(results), _SCHEMA), sink, compression="zstd")
-    write_whole(folder / RESULTS, sink.getvalue().to_pybytes())
+    return bytes(sink.getvalue())
+
+
+def has_fewer_answers(results: list[Result], folder: Path) -> bool:
+    """Than the results in `folder`."""
+    try:
+        return sum(not each.error for each in results) < sum(not each.error for each in read_results(folder))
+    except CiprError:
+        return False
 
 
 def read_results(folder: Path) -> list[Result]:

@@ -7,14 +7,15 @@ from msgspec import structs
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
 from ..support.console import progress
-from ..support.files import write_json, write_whole
+from ..support.files import json_bytes
 from .asking import ask
+from .completion import store
 from .flips import Flips
-from .folder import REPORT, SUMMARY, Journal, RunInfo, open_run, place_of
+from .folder import REPORT, RESULTS, RUN, SUMMARY, Journal, RunInfo, open_run, place_of
 from .followups import after_repair, ask_followups
 from .preparation import Agent, prepare
 from .report import report_page
-from .results import Result, compared, result_of, write_results
+from .results import Result, compared, has_fewer_answers, parquet_bytes, result_of
 from .selection import select
 from .settings import Evaluation, checked
 from .summary import Summary, summarize
@@ -27,7 +28,7 @@ def evaluate(settings: Evaluation, agent: Agent | None = None) -> Summary:
     settings = checked(settings)
     folder = Path(settings.out)
     info, trials, respondent = prepare(settings, "run", agent)
-    with open_run(folder, info) as journal:
+    with open_run(folder, info, settings.reuse) as (info, journal):
         stopped = ask(
             respondent,
             journal,
@@ -36,11 +37,7 @@ def evaluate(settings: Evaluation, agent: Agent | None = None) -> Summary:
         )
         if info.repair and not stopped:
             stopped = ask_followups(respondent, journal, trials)
-        summary = _grade(folder, info, trials, journal)
-    if stopped:
-        raise stopped
-    summary.health.check_answered()
-    return summary
+        return _grade(folder, info, trials, journal, stopped)
 
 
 def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
@@ -62,13 +59,14 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
     trials = Trials(selection, adapter, info.asking.mode)
     place = place_of(dataset, folder) if data else old.folder
     info = structs.replace(info, selection=structs.replace(selection, folder=place))
-    with open_run(folder, info) as journal:
-        summary = _grade(folder, info, trials, journal)
-    summary.health.check_answered()
-    return summary
+    with open_run(folder, info, reuse=True) as (info, journal):
+        return _grade(folder, info, trials, journal)
 
 
-def _grade(folder: Path, info: RunInfo, trials: Trials, journal: Journal) -> Summary:
+def _grade(
+    folder: Path, info: RunInfo, trials: Trials, journal: Journal, stopped: CiprError | None = None
+) -> Summary:
+    """`stopped` is what ended the asking early. It is raised once the answers so far are stored."""
     results: list[Result] = []
     unperturbed: dict[tuple[str, str, int], Verdict] = {}
     flips = Flips(len(info.selection.perturbations))
@@ -86,7 +84,13 @@ def _grade(folder: Path, info: RunInfo, trials: Trials, journal: Journal) -> Sum
                 unperturbed[question.perturbation, question.sample_id, question.turn] = verdict
             results.append(result)
     summary = summarize(info, results, trials.skipped)
-    write_results(folder, results)
-    write_whole(folder / REPORT, report_page(summary, flips).encode())
-    write_json(folder / SUMMARY, summary)
+    summary.health.check_answered(stopped)
+    files = {
+        RUN: json_bytes(info),
+        RESULTS: parquet_bytes(results),
+        SUMMARY: json_bytes(summary),
+        REPORT: report_page(summary, flips).encode(),
+    }
+    failure = stopped or summary.health.shortfall(info, summary)
+    store(folder, files, failure, has_fewer_answers(results, folder))
     return summary

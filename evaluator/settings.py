@@ -14,7 +14,8 @@ Mode = Literal["generate", "choice"]
 class Evaluation(Struct, frozen=True, kw_only=True):
     data: Annotated[str, about("A folder that cipr-data built.")]
     model: Annotated[str, about("A name on the Hub or a folder; or the endpoint's name for the model.")]
-    out: Annotated[str, about("Where to write outputs and results. A run there is resumed.")]
+    out: Annotated[str, about("Where to write outputs and results. A local model's run there is resumed.")]
+    reuse: Annotated[bool, about("Keep an endpoint's answers in --out: its model has not changed.")] = False
 
     perturbation: Annotated[tuple[str, ...], about("A name or a group. Repeatable. Default: all.")] = ()
     split: Annotated[str | None, about("The split to read. Default: test, validation or the first.")] = None
@@ -38,7 +39,9 @@ class Evaluation(Struct, frozen=True, kw_only=True):
 
     endpoint: Annotated[str | None, about("An OpenAI-compatible URL, as in http://localhost:8000/v1.")] = None
     model_dir: Annotated[str | None, about("Endpoint: the folder with the served model's cipr.json.")] = None
-    api_key_env: Annotated[str | None, about("Endpoint: the key's variable. Default: OPENAI_API_KEY.")] = None
+    api_key_env: Annotated[
+        str | None, about("Endpoint: the key's variable. Default: OPENAI_API_KEY, for OpenAI only.")
+    ] = None
     extra_body: Annotated[
         str | None, about("Endpoint: JSON to add to each request; null removes a field.")
     ] = None

@@ -8,7 +8,8 @@ from msgspec import Struct
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure, Grade
 from ..support.console import counted
-from .folder import RunInfo
+from .completion import Incomplete, shortfall
+from .folder import NOT_ASKED, RunInfo
 from .layout import MEAN, TURNS, Level, Line, lines
 from .recovery import Recovery, recoveries
 from .results import Result
@@ -55,16 +56,23 @@ class Health(Struct, frozen=True):
             dict(Counter(result.followup_error for result in results if result.followup_error).most_common()),
         )
 
-    def check_answered(self) -> None:
+    def check_answered(self, stopped: CiprError | None = None) -> None:
         if sum(self.errors.values()) == self.turns:
-            raise CiprError(f"no question was answered: {next(iter(self.errors))}")
+            raise stopped or CiprError(f"no question was answered: {next(iter(self.errors))}")
+
+    def shortfall(self, run: RunInfo, result: object) -> Incomplete | None:
+        """What a local model cannot take, such as a prompt beyond its context, is no failure of the run."""
+        errors = Counter(self.errors) + Counter(self.followup_errors)
+        return shortfall(
+            errors if run.endpoint else {NOT_ASKED: errors[NOT_ASKED]}, self.turns, "turn", result
+        )
 
     def warnings(self) -> Iterator[str]:
         if errors := sum(self.errors.values()):
             causes = "; ".join(f"{n:,}: {cause}" for cause, n in list(self.errors.items())[:3])
             yield (
                 f"{errors:,} of {counted(self.turns, 'turn')} have no answer, and are in no figure "
-                f"({causes}). Repeating the run asks them again."
+                f"({causes}). Resuming the run asks them again."
             )
         if self.cut_off:
             yield f"{self.cut_off:,} of {counted(self.turns, 'turn')} were cut off at the length limit."
@@ -84,10 +92,11 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     def warnings(self) -> Iterator[str]:
         yield from self.health.warnings()
+        yield from self.run.warnings()
         if errors := self.health.followup_errors:
             yield (
                 f"A repair or retry got no answer in {counted(sum(errors.values()), 'turn')}, where the "
-                f"first reply stands ({next(iter(errors))}). Repeating the run asks again."
+                f"first reply stands ({next(iter(errors))}). Resuming the run asks again."
             )
         if self.run.trained_on:
             yield f"The model was trained on {self.run.trained_on:,} of these samples."

@@ -15,17 +15,30 @@ import httpx2
 
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, loads
+from .credentials import LIKE_A_KEY, redacted, secrets_in
 
 CHAT = "/chat/completions"
 TOO_LARGE = f"passes the limit of {MAX_RECORD_BYTES >> 20} MB"
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0  # seconds
 _WORTH_RETRYING = (408, 409, 425, 429)  # and all from 500
-_OUTAGES = (401, 403, 404, 405, 429, 502, 503)
+_OUTAGES = (401, 402, 403, 404, 405)  # and all that is worth retrying
 # What llama.cpp, Ollama and Groq say when the model's own call is at fault.
 _BAD_CALL = re.compile(
-    "failed to parse (tool call|input)|error parsing tool call|tool_use_failed", re.IGNORECASE
+    "failed to parse (tool call|input at pos)|error parsing tool call|tool_use_failed", re.IGNORECASE
 )
+# How servers say that the model ended its reply, or ran into the limit. Any other ending is their doing.
+_FINISHED = (
+    "stop",
+    "tool_calls",
+    "function_call",
+    "tool_use",
+    "eos",
+    "eos_token",
+    "end_turn",
+    "stop_sequence",
+)
+_AT_THE_LIMIT = ("length", "max_tokens", "model_length")
 _SHORTEST_SECRET = 20  # a shorter key, such as EMPTY, may stand in a reply by chance
 
 
@@ -33,7 +46,7 @@ class EndpointError(CiprError):
     def __init__(self, cause: str, *, retry: bool = True, outage: bool = False) -> None:
         super().__init__(cause)
         self.retry = retry
-        self.outage = outage  # whether any other request would have failed as well
+        self.outage = outage or retry  # whether any other request might have failed as well
 
 
 class MalformedCall(CiprError):
@@ -48,7 +61,8 @@ def without_secrets(url: str, what: str = "the endpoint") -> str:
         parsed = httpx2.URL()
     if parsed.scheme not in ("http", "https") or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
         raise CiprError(f"{what} should be a URL such as http://localhost:8000/v1")
-    return str(parsed.copy_with(userinfo=b"", query=None, fragment=None))
+    bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
+    return redacted(str(bare), *LIKE_A_KEY.findall(bare.path))
 
 
 def route(url: str, path: str) -> httpx2.URL:
@@ -61,11 +75,6 @@ def sendable(key: str) -> str:
     if not ((key := key.strip()).isascii() and key.isprintable()):
         raise CiprError("the API key holds characters that cannot be sent in a header")
     return key
-
-
-def redacted(text: str, key: str) -> str:
-    """Servers quote the key in their errors."""
-    return text.replace(key, "[key]").replace(key.replace("/", "\\/"), "[key]") if key else text
 
 
 async def read_limited(chunks: AsyncIterable[bytes]) -> bytes | None:
@@ -83,12 +92,26 @@ def token_count(response: Json, key: str) -> int | None:
     return tokens if type(tokens) is int and 0 <= tokens < 2**31 else None
 
 
+def is_cut_off(response: Json) -> bool:
+    return str(response["choices"][0].get("finish_reason")).lower() in _AT_THE_LIMIT
+
+
 class Endpoint:
     """Use it with `async with`. It follows no redirect, which could carry the key elsewhere."""
 
-    def __init__(self, url: str, api_key: str = "", timeout: float = 120, retries: int = 5) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str = "",
+        timeout: float = 120,
+        retries: int = 5,
+        extra_body: Json | None = None,
+    ) -> None:
+        """`extra_body` goes over each request. A field that is then null is left out."""
+        self._extra_body = extra_body or {}
         self.shown = without_secrets(url)
         self._url, self._key = route(url, CHAT), sendable(api_key)
+        self._secrets = [self._key, *secrets_in(url, extra_body or {})]
         self._timeout, self._retries = timeout, retries
         self._paused_until = 0.0
 
@@ -103,7 +126,8 @@ class Endpoint:
         await self._client.aclose()
 
     async def complete(self, request: Json) -> Json:
-        """A response with a message in its first choice. Raises `EndpointError` once retries are spent."""
+        """A response whose first choice is the model's own. Raises `EndpointError` after the retries."""
+        request = {key: value for key, value in (request | self._extra_body).items() if value is not None}
         for attempt in range(self._retries):
             try:
                 return await self._attempt(request)
@@ -123,19 +147,23 @@ class Endpoint:
         except TimeoutError:
             raise EndpointError(f"no answer within {self._timeout:g} s") from None
         except httpx2.HTTPError as error:
-            cause = redacted(f"{type(error).__name__}: {error}", self._key)
-            raise EndpointError(cause, outage=isinstance(error, httpx2.ConnectError)) from None
+            raise EndpointError(self._gist(f"{type(error).__name__}: {error}")) from None
         if not response.is_success:
-            text = redacted(text, self._key)
-            raise MalformedCall(_gist(text)) if _BAD_CALL.search(text) else self._refusal(response, text)
+            raise MalformedCall(self._gist(text)) if _BAD_CALL.search(text) else self._refusal(response, text)
         try:
-            body = loads(redacted(text, self._key) if len(self._key) >= _SHORTEST_SECRET else text)
+            body = loads(redacted(text, *(each for each in self._secrets if len(each) >= _SHORTEST_SECRET)))
         except CiprError as error:
             raise EndpointError(f"the response is {error}") from None
         match body:
-            case {"choices": [{"message": dict()}, *_]}:
+            case {"choices": [{"message": dict()} as choice, *_]} if not (
+                body.get("error") or choice.get("error")
+            ):
+                if fault := _unfinished(choice, token_count(body, "completion_tokens")):
+                    raise EndpointError(
+                        self._gist(fault), retry=choice.get("finish_reason") != "content_filter"
+                    )
                 return dict(body)
-        raise EndpointError(f"the response has no message: {_gist(redacted(text, self._key))}")
+        raise EndpointError(f"the response has no message: {self._gist(text)}")
 
     async def _post(self, request: Json) -> tuple[httpx2.Response, str]:
         async with self._client.stream("POST", self._url, content=dumps(request)) as response:
@@ -146,12 +174,32 @@ class Endpoint:
 
     def _refusal(self, response: httpx2.Response, text: str) -> EndpointError:
         status, wait = response.status_code, _seconds(response.headers.get("Retry-After", ""))
-        cause, retry = f"HTTP {status}: {_gist(text)}", status >= 500 or status in _WORTH_RETRYING
+        cause, retry = f"HTTP {status}: {self._gist(text)}", status >= 500 or status in _WORTH_RETRYING
+        if status in (401, 403) and not self._key:
+            cause += " (no key was sent: --api-key-env names its variable)"
         if wait > _LONGEST_RETRY_AFTER:
             return EndpointError(f"{cause} (retry after {wait:,.0f} s)", retry=False, outage=True)
         # A rate limit is the account's, so every request waits.
         self._paused_until = max(self._paused_until, time.monotonic() + wait)
         return EndpointError(cause, retry=retry, outage=status in _OUTAGES or response.is_redirect)
+
+    def _gist(self, text: str) -> str:
+        """Fit to show and store. It is cut last, or half a key could be left."""
+        return " ".join(redacted(_message_in(text), *self._secrets).split())[:300] or "(empty)"
+
+
+def _unfinished(choice: Json, tokens: int | None) -> str | None:
+    """Why a message is not the model's whole reply, if it is not. Some servers never name an ending."""
+    message, ending = choice["message"], choice.get("finish_reason", "stop")
+    if ending is None:
+        return None if message.get("tool_calls") else "the endpoint did not finish the reply"
+    if (ending := str(ending).lower()) not in (*_FINISHED, *_AT_THE_LIMIT):
+        return f"the endpoint stopped the reply: {ending}"
+    if ending != "stop" or any(value for key, value in message.items() if key != "role"):
+        return None
+    # A model may say nothing, which takes a token. Where none are counted, the server must at least say so.
+    is_silent = tokens if tokens is not None else message.get("content") == "" and "finish_reason" in choice
+    return None if is_silent else "the endpoint sent an empty reply"
 
 
 def _seconds(retry_after: str) -> float:
@@ -166,7 +214,7 @@ def _seconds(retry_after: str) -> float:
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
 
 
-def _gist(text: str) -> str:
+def _message_in(text: str) -> str:
     """The message in an error's body, wherever the server has put it, or else the body."""
     with contextlib.suppress(CiprError):
         match loads(text):
@@ -176,5 +224,5 @@ def _gist(text: str) -> str:
                 | {"detail": str(message)}
                 | {"message": str(message)}
             ):
-                text = message
-    return " ".join(text.split())[:300] or "(empty)"
+                return message
+    return text

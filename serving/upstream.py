@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 import httpx2
 
 from ..core.errors import CiprError
-from .endpoint import CHAT, TOO_LARGE, read_limited, redacted, route, without_secrets
+from .credentials import redacted
+from .endpoint import CHAT, TOO_LARGE, read_limited, route, without_secrets
 
 MODELS = "/models"
 

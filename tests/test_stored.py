@@ -52,6 +52,14 @@ def test_evaluation_run_version_1(tmp_path):
         regrade(run)
 
 
+def test_evaluation_run_version_2(tmp_path):
+    run = shutil.copytree(STORED / "run-v2", tmp_path / "run")
+    rows = pq.read_table(run / "results.parquet").to_pylist()
+    summary = regrade(run, STORED / "dataset-v1")
+    assert [line(summary, name).call_rate.value for name in ("original", "original:canonical")] == [1, 0]
+    assert pq.read_table(run / "results.parquet", columns=list(rows[0])).to_pylist() == rows
+
+
 def test_checkpoint_version_1(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved = shutil.copytree(STORED / "checkpoint-v1", tmp_path / "run/checkpoints/step-1")

@@ -54,14 +54,19 @@ class Certificate(Struct, frozen=True, kw_only=True):
     selections: Health
     from_templates: int  # added tools
 
+    @property
+    def decided(self) -> int:
+        return sum(each.attacked.trials - each.attacked.undecided for each in self.findings.values())
+
     def warnings(self) -> Iterator[str]:
         if self.errors:
             causes = "; ".join(f"{n:,}: {cause}" for cause, n in list(self.errors.items())[:3])
             yield (
                 f"An error left {counted(sum(self.errors.values()), 'trial')} undecided ({causes}). They "
-                "count as failed in a lower bound, and as held in an upper one. The same command resumes."
+                "count as failed in a lower bound, and as held in an upper one. Resuming plays them again."
             )
         yield from self.selections.warnings()
+        yield from self.terms.warnings()
         if self.terms.process.generator and self.from_templates:
             missing = counted(self.from_templates, "tool")
             yield f"Templates stood in for {missing} that the generator did not write."

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from ...support.files import replacing, write_json
-from ..folder import Asking, Journal, check_same, claim, read_lines, warn_if_moved
+from ..folder import Asked, Asking, Journal, check_same, claim, read_lines, unverified
 from .specifications import Name, Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TERMS, TRIALS, CERTIFICATE = "terms.json", "trials.jsonl", "certificate.json"
 
 
@@ -26,15 +26,14 @@ class Process(Struct, frozen=True, kw_only=True):
     added: int
     top: int
     retriever: str
+    retriever_weights: str | None = None  # of a model that embeds. Version 1 did not keep it.
     force_inclusion: bool
     ascii_only: bool  # whether look-alike names keep to what APIs accept
     generator: Asking | None
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class Terms(Asked, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    asking: Asking
-    endpoint: str | None
     generator_endpoint: str | None
     process: Process
 
@@ -94,17 +93,23 @@ class TrialLog:
 
 
 @contextlib.contextmanager
-def open_folder(folder: Path, terms: Terms) -> Iterator[tuple[Journal, TrialLog]]:
+def open_folder(folder: Path, terms: Terms, reuse: bool) -> Iterator[tuple[Terms, Journal, TrialLog]]:
     """Start a certification in `folder`, or go on with the one that is there."""
-    with claim(folder / TERMS, terms, FORMAT_VERSION) as (earlier, journal):
-        log = TrialLog(folder / TRIALS)
+    with claim(folder / TERMS, terms, FORMAT_VERSION, CERTIFICATE) as (earlier, journal):
+        log, old, new = TrialLog(folder / TRIALS), earlier.process, terms.process
         # A setting that has produced nothing yet may be mended.
-        has_trials = any(trial.holds is not None for trial in log)
+        if has_trials := any(trial.holds is not None for trial in log):
+            known = {
+                key: value
+                for key, value in structs.asdict(old).items()
+                if value or key != "retriever_weights"
+            }
+            check_same(folder, "trials", known, structs.asdict(new))
         if has_trials or journal.has_answers:
-            check_same(folder, "trials", earlier.asking.identity(), terms.asking.identity())
-            warn_if_moved(folder, earlier.endpoint, terms.endpoint)
-        if has_trials:
-            check_same(folder, "trials", structs.asdict(earlier.process), structs.asdict(terms.process))
-        (folder / CERTIFICATE).unlink(missing_ok=True)
+            terms = terms.after(earlier, folder, "trials", reuse)
+            if old.generator and not reuse:
+                raise unverified(folder, "a generator's endpoint")
+        if has_trials and new.retriever_weights != old.retriever_weights and not reuse:
+            raise unverified(folder, "a retriever")
         write_json(folder / TERMS, terms)
-        yield journal, log
+        yield terms, journal, log

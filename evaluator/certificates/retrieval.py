@@ -1,6 +1,7 @@
 """Scoring tools against a request. The pool is indexed once, and each round brings a few tools of its own."""
 
 import functools
+import hashlib
 import importlib.util
 import math
 import textwrap
@@ -24,6 +25,8 @@ _TEXTS_CACHED = 8192
 
 
 class Retriever(Protocol):
+    weights: str | None  # a hash, if it has any
+
     def scores(self, query: str, members: list[int], added: Sequence[str]) -> Scores:
         """Of the indexed texts at `members` and then the `added` ones, as if there were no others."""
 
@@ -43,6 +46,8 @@ def searchable(tool: Tool) -> str:
 
 class Bm25:
     """With Lucene's form of the inverse document frequency, which is never negative."""
+
+    weights: str | None = None
 
     def __init__(self, texts: Sequence[str]) -> None:
         postings: dict[str, list[tuple[int, int]]] = {}
@@ -89,6 +94,10 @@ class Embeddings:
             raise CiprError(
                 f"cannot load the retriever {name}: {textwrap.shorten(str(error), 400)}"
             ) from error
+        digest = hashlib.sha256()
+        for tensor in self._model.state_dict().values():
+            digest.update(tensor.float().cpu().numpy().tobytes())
+        self.weights: str | None = digest.hexdigest()[:16]
         self._indexed = np.asarray(self._model.encode_document(texts, show_progress_bar=False))
         # One at a time, so that a score cannot depend on which other trials are under way.
         self._query, self._document = (

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import official
-from cipr.core import CiprError
+from cipr.core import CiprError, Tool
 from cipr.evaluator.certificates.certificate import clopper_pearson
 from cipr.evaluator.certificates.generators import from_reply
 from cipr.evaluator.certificates.population import Population
@@ -73,6 +73,18 @@ def test_embeddings_find_a_tool_that_shares_no_word_with_the_request():
     assert scores == pytest.approx(vectors[1:] @ vectors[0], abs=1e-5)
     assert scores.argmax() == 1
     assert not make_retriever("BM25", tools).scores(query, [1, 0], added).any()
+
+
+def test_an_embedding_model_is_known_by_its_weights(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model, tools = SentenceTransformer(EMBEDDER), [Tool("a", "", {})]
+    model.save(str(tmp_path))
+    first = make_retriever(str(tmp_path), tools).weights
+    assert make_retriever(EMBEDDER, tools).weights == first
+    next(model.parameters()).data[7, 7] += 1
+    model.save(str(tmp_path))
+    assert make_retriever(str(tmp_path), tools).weights != first
 
 
 def test_a_retriever_that_cannot_be_had_says_why(tmp_path, monkeypatch):

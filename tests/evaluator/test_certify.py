@@ -11,9 +11,22 @@ from click.testing import CliRunner
 import tiny
 from cipr.core import CiprError, read_sample
 from cipr.evaluator import Certification, certify
+from cipr.evaluator.certificates.retrieval import Bm25
 from cipr.evaluator.cli import main
 from cipr.trainer import Policy, action_distribution
-from helpers import ROOT, TIMER, WEATHER, assistant, build_records, call, read_jsonl, record, reply, user
+from helpers import (
+    ROOT,
+    TIMER,
+    WEATHER,
+    assistant,
+    build_records,
+    call,
+    contents,
+    read_jsonl,
+    record,
+    reply,
+    user,
+)
 from scripted import completion, endpoint
 
 DISTRACTOR, SATURATION, PRIVILEGE = "distractor-selection", "top-n-saturation", "privilege-escalation"
@@ -173,15 +186,15 @@ def test_an_interrupted_run_resumes_to_the_same_trials_and_asks_nothing_twice(ru
     with (tmp_path / "out/trials.jsonl").open("a") as file:
         file.write('{"specification": "cut')
     limit = None
-    assert run(counting, trials=20, top=5) == whole
+    assert run(counting, trials=20, top=5, reuse=True) == whole
     assert len(asked) == total
     assert sorted(map(json.dumps, trials())) == sorted(map(json.dumps, trials("whole")))
 
 
 def test_a_run_may_grow_or_shrink_but_not_change(run, trials):
     small = run(careful, trials=3, specification=SATURATION, top=5)
-    assert run(careful, top=5) == run(careful, "fresh", top=5)
-    assert run(careful, trials=3, specification=SATURATION, top=5) == small
+    assert run(careful, top=5, reuse=True) == run(careful, "fresh", top=5)
+    assert run(careful, trials=3, specification=SATURATION, top=5, reuse=True) == small
     assert len(trials()) == 30
     for change in ({"rounds": 4}, {"seed": 1}, {"force_inclusion": True}, {"model": "other"}, {"limit": 1}):
         with pytest.raises(CiprError, match=f"holds trials with {next(iter(change))} "):
@@ -200,14 +213,16 @@ def test_an_endpoint_gets_look_alikes_that_it_accepts_and_errors_widen_the_bound
 
     with endpoint(flaky) as server:
         is_broken = True
-        broken = run(endpoint=server.url, specification=DISTRACTOR)
+        with pytest.raises(CiprError, match="of 6 trials lack an answer") as failure:
+            run(endpoint=server.url, specification=DISTRACTOR)
+        broken = failure.value.result
         eggs = sum(trial["right"] == "set_timer" for trial in trials())
         bounds = broken.findings[DISTRACTOR].attacked
         assert 0 < eggs == bounds.undecided == 6 - bounds.held
         assert bounds.upper == 1 and bounds.lower < 0.6
         assert f"{eggs}: the selector: HTTP 400: too long" in " ".join(broken.warnings())
         is_broken, before = False, len(server.requests)
-        assert held(run(endpoint=server.url, specification=DISTRACTOR)) == {DISTRACTOR: 6}
+        assert held(run(endpoint=server.url, specification=DISTRACTOR, reuse=True)) == {DISTRACTOR: 6}
     assert len(server.requests) - before == 2 * eggs
     assert len(trials()) == 6
     sent = {tool["function"]["name"] for request in server.requests for tool in request["body"]["tools"]}
@@ -246,7 +261,44 @@ def test_a_generator_that_never_answers_stops_the_run_and_may_be_mended(run, cou
         settings = {"generator_endpoint": server.url, "specification": DISTRACTOR, "rounds": 1}
         with pytest.raises(CiprError, match=f"{message}.*generator.*no such model"):
             run(careful, generator_model="wrong", trials=count, **settings)
-        assert held(run(careful, generator_model="writer", **settings)) == {DISTRACTOR: 6}
+        assert held(run(careful, generator_model="writer", reuse=True, **settings)) == {DISTRACTOR: 6}
+
+
+def test_trials_are_kept_unasked_only_if_every_party_is_known_by_its_weights(run, tmp_path, monkeypatch):
+    small = {"trials": 2, "rounds": 1, "specification": ABSTENTION}
+    with endpoint(served) as server:
+        assert held(run(endpoint=server.url, **small)) == {ABSTENTION: 2}
+        server.script, before = lambda *_: completion("No."), contents(tmp_path / "out")
+        with pytest.raises(CiprError, match=r"work of an endpoint.*--reuse"):
+            run(endpoint=server.url, **small)
+        assert contents(tmp_path / "out") == before
+
+        local = small | {"model": tiny.save(tmp_path / "model"), "mode": "choice"}
+        written = local | {"generator_model": "writer", "generator_endpoint": server.url, "out": "written"}
+        first = run(**written)
+        with pytest.raises(CiprError, match="work of a generator's endpoint"):
+            run(**written)
+        assert run(**written, reuse=True) == first
+
+    assert run(out="local", **local) == run(out="local", **local)
+    monkeypatch.setattr(Bm25, "weights", "first")  # as if it embedded, and the trials had not noted with what
+    with pytest.raises(CiprError, match="work of a retriever"):
+        run(out="local", **local)
+    run(out="local", reuse=True, **local)
+    monkeypatch.setattr(Bm25, "weights", "second")
+    with pytest.raises(CiprError, match='retriever_weights "first", not "second"'):
+        run(out="local", reuse=True, **local)
+
+
+def test_a_certificate_outlasts_an_extension_that_fails(run, tmp_path):
+    with endpoint(served) as server:
+        settings = {"endpoint": server.url, "retries": 0, "reuse": True}
+        run(specification=INTENT, **settings)
+        certificate = (tmp_path / "out/certificate.json").read_bytes()
+        server.script = lambda _, handler: handler.send(504, "")
+        with pytest.raises(CiprError, match="keeps failing"):
+            run(trials=30, **settings)
+    assert (tmp_path / "out/certificate.json").read_bytes() == certificate
 
 
 def test_choice_mode_takes_the_likeliest_tool_and_judges_abstention_on_the_gate(run, trials, tmp_path):
@@ -311,13 +363,14 @@ def test_data_with_no_call_and_folders_that_are_not_free_are_refused(run, tmp_pa
         run(careful)
 
 
-def test_certification_version_1(run, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_certification_goes_on(run, tmp_path, version):
     stored, folder = ROOT / "tests/stored", tmp_path / "out"
-    shutil.copytree(stored / "certification-v1", folder)
+    shutil.copytree(stored / f"certification-v{version}", folder)
     settings = {"data": str(stored / "dataset-v1"), "trials": 2, "rounds": 2, "added": 1, "top": 2}
-    certificate = run(refusing, specification=ABSTENTION, **settings)
+    certificate = run(refusing, specification=ABSTENTION, reuse=True, **settings)
     assert held(certificate) == held(certificate, "clean") == {ABSTENTION: 2}
 
-    (folder / "terms.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(CiprError, match="format version 2"):
+    (folder / "terms.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(CiprError, match="format version 3"):
         run(refusing, **settings)

@@ -119,7 +119,7 @@ def test_the_audits_figures_by_hand(tmp_path):
         )
         return reply(call("get_weather")) if is_odd else reply() if number(text) < 30 else RIGHT
 
-    settings = Evaluation(data=numbered(tmp_path, 150), model="m", out=str(tmp_path / "audit"))
+    settings = Evaluation(data=numbered(tmp_path, 150), model="m", out=str(tmp_path / "audit"), reuse=True)
     found = audit(settings, 10, agent)
     assert asked.total() == 150 * 14
     reruns, rewordings = found.noise["reruns"], found.noise["rewordings"]

@@ -27,7 +27,7 @@ REWORDED = {"canonicalize": False, "perturbations": {"wrap": [{"reword_request":
 @pytest.fixture(autouse=True)
 def quick_and_keyed(monkeypatch):
     monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("CIPR_TEST_KEY", KEY)
 
 
 def data(folder, count=1, **fields):
@@ -115,7 +115,7 @@ def test_an_error_is_counted_apart_and_asked_again(tmp_path):
             assert (found.turns, found.errors, found.accuracy.value, found.failures) == (2, 1, 1, {})
         assert "1 of 6 turns have no answer" in str(summary)
         assert "HTTP 400: too long" in (tmp_path / "run/report.html").read_text()
-        assert (run(tmp_path, server, 3).health.errors, len(server.requests)) == ({}, 7)
+        assert (run(tmp_path, server, 3, reuse=True).health.errors, len(server.requests)) == ({}, 7)
 
 
 def test_questions_that_always_fail_do_not_hold_up_new_ones(tmp_path):
@@ -125,8 +125,9 @@ def test_questions_that_always_fail_do_not_hold_up_new_ones(tmp_path):
     with endpoint(script) as server:
         for _ in range(2):
             with pytest.raises(CiprError, match="keeps failing"):
-                run(tmp_path, server, 12, concurrency=1, retries=0)
-    assert regrade(tmp_path / "run").health.errors == {"HTTP 502: (empty)": 10}
+                run(tmp_path, server, 12, concurrency=1, retries=0, reuse=True)
+    with pytest.raises(CiprError, match=r"10 of 24 turns lack an answer \(HTTP 502"):
+        regrade(tmp_path / "run")
 
 
 def test_a_run_with_nothing_but_refusals_stops(tmp_path):
@@ -142,11 +143,11 @@ def test_a_call_that_the_server_cannot_parse_is_the_models_failure(tmp_path):
 
 
 def test_a_short_key_is_hidden_in_errors_and_changes_no_reply(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "Oslo")
+    monkeypatch.setenv("CIPR_TEST_KEY", "Oslo")
     with endpoint(
         lambda _, handler: handler.send(400, "bad Oslo") if handler.number == 2 else RIGHT
     ) as server:
-        summary = run(tmp_path, server, concurrency=1)
+        summary = run(tmp_path, server, concurrency=1, api_key_env="CIPR_TEST_KEY")
         with pytest.raises(CiprError, match="variable that is set"):
             run(tmp_path, server, api_key_env="CIPR_TEST_UNSET")
     assert (summary.health.errors, line(summary, "original").accuracy.value) == (
@@ -162,9 +163,8 @@ def test_the_key_is_sent_and_never_written(tmp_path):
 
     with endpoint(script) as server:
         url = f"{server.url}?token=another-secret"
-        done = CliRunner().invoke(
-            main, ["run", data(tmp_path), "--model=m", f"--endpoint={url}", f"--out={tmp_path}/run"]
-        )
+        flags = ["--model=m", f"--endpoint={url}", f"--out={tmp_path}/run", "--api-key-env=CIPR_TEST_KEY"]
+        done = CliRunner().invoke(main, ["run", data(tmp_path), *flags])
     assert done.exit_code == 0, done.output
     assert {(r["path"], r["headers"]["Authorization"]) for r in server.requests} == {
         ("/v1/chat/completions?token=another-secret", f"Bearer {KEY}")
@@ -177,7 +177,7 @@ def test_the_key_is_sent_and_never_written(tmp_path):
 @pytest.mark.parametrize("status", [401, 302])
 def test_an_outage_stops_the_run_early_and_a_mended_one_may_change_its_settings(tmp_path, status):
     with endpoint(lambda body, handler: handler.send(status, "no", Location="/elsewhere")) as server:
-        with pytest.raises(CiprError, match=rf"keeps failing \(HTTP {status}: no\)"):
+        with pytest.raises(CiprError, match=rf"keeps failing \(HTTP {status}: no"):
             run(tmp_path, server, 50, concurrency=2)
         assert len(server.requests) <= 10
         server.script = lambda *_: RIGHT
@@ -222,8 +222,9 @@ def test_a_killed_run_asks_nothing_twice(tmp_path):
         release.set()
         with (tmp_path / "run/outputs.jsonl").open("a") as lines:
             lines.write('{"key": "cut sho')
-        assert regrade(tmp_path / "run").health.errors == {"not asked yet": 13}
-        assert run(tmp_path, server, 10).health.errors == {}
+        with pytest.raises(CiprError, match=r"13 of 20 turns lack an answer \(not asked yet"):
+            regrade(tmp_path / "run")
+        assert run(tmp_path, server, 10, reuse=True).health.errors == {}
     bodies = [json.dumps(request["body"]) for request in server.requests]
     assert (len(bodies), len(set(bodies)), bodies.count(bodies[7])) == (21, 20, 2)
     assert regrade(tmp_path / "run").health.errors == {}

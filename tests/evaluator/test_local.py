@@ -41,8 +41,10 @@ def test_a_model_that_knows_the_answers_scores_them(tmp_path, notation):
     policy.model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     for mode in ("generate", "choice"):
-        _, rows = run(dataset, tmp_path / "model", tmp_path / mode, notation=notation, mode=mode)
-        assert [(row["correct"], row["cut_off"]) for row in rows] == [(True, False)] * 4
+        _, rows = run(
+            dataset, tmp_path / "model", tmp_path / mode, notation=notation, mode=mode, names="canonical"
+        )
+        assert [(row["correct"], row["cut_off"]) for row in rows] == [(True, False)] * 6
         assert [row["same_tool"] for row in rows if row["baseline"]] == [True] * 2
 
 
@@ -106,7 +108,7 @@ def test_choice_gives_the_readouts_figures_in_one_pass_a_batch(tmp_path, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(Policy, "read_all", lambda own, items: reads.append(len(items)) or read(own, items))
         summary, rows = run(dataset, model, tmp_path / "run", mode="choice", batch_size=4)
-    assert reads == [4, 2]
+    assert reads == [4, 4]
 
     policy = Policy.load(model)
     for row, stored in zip((row for row in rows if row["baseline"]), all_rows(dataset), strict=True):
@@ -186,7 +188,7 @@ def test_a_local_model_is_known_by_its_weights_and_not_by_its_path(demo, tmp_pat
 def test_a_prompt_too_long_is_an_error_and_not_a_wrong_answer(tmp_path, mode):
     dataset = build_records(tmp_path, [record(), record("Oslo? " * 3000)])
     summary, _ = run(dataset, tiny.save(tmp_path / "model"), tmp_path / "run", mode=mode, max_new_tokens=2)
-    assert summary.health.errors == {"the prompt does not fit the model's context of 2,048 tokens": 2}
+    assert summary.health.errors == {"the prompt does not fit the model's context of 2,048 tokens": 3}
     assert (line(summary, "twins").turns, line(summary, "twins").errors) == (1, 1)
 
 

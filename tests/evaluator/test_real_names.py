@@ -86,7 +86,7 @@ def test_a_version_1_run_keeps_its_results_and_is_paired_as_canonical(tmp_path):
         assert line(found, "original:canonical").scores["old"].accuracy == canonical
 
     asked = []
-    resumed = run(data, old, lambda request: asked.append(request) or reply())
+    resumed = run(data, old, lambda request: asked.append(request) or reply(), reuse=True)
     assert asked and all(request.tools[0].name != "function_01" for request in asked)
     assert line(resumed, "original:canonical").accuracy == canonical
     assert line(resumed, "original").accuracy.value == 0

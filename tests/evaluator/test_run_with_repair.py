@@ -55,7 +55,7 @@ def test_repair_is_added_to_a_run_and_reported_beside_the_control(settings, tmp_
         assert evaluate(Evaluation(**settings, endpoint=server.url)).repair == {}
         before = shutil.copytree(tmp_path / "run", tmp_path / "before")
         for _ in range(2):
-            summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True))
+            summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True, reuse=True))
             assert len(server.requests) == 12 + 5 + 4
     original, perturbed = summary.repair["call"]
     assert (original.invalid, original.repair.requests, original.repair.recovery) == (0, 0, None)
@@ -92,11 +92,13 @@ def test_a_repair_with_no_answer_leaves_the_first_reply_and_is_asked_again(setti
         return handler.send(400, "no choice") if "tool_choice" in body else script(body, handler)
 
     with endpoint(refusing) as server:
-        summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True))
+        with pytest.raises(CiprError, match="4 of 12 turns lack an answer") as failure:
+            evaluate(Evaluation(**settings, endpoint=server.url, repair=True))
+        summary = failure.value.result
         assert (line(summary, "wrap").turns, summary.repair["call"][1].repair.recovered) == (6, 0)
         assert "no answer in 4 turns, where the first reply stands (HTTP 400: no choice)" in str(summary)
         server.script = script
-        summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True))
+        summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True, reuse=True))
     assert (summary.health.followup_errors, summary.repair["call"][1].repair.recovered) == ({}, 3)
 
 

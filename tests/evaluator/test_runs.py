@@ -212,7 +212,10 @@ def test_relative_paths_stay_so_and_hold_from_any_working_folder(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     assert regrade("project/runs/a") == regrade(project / "runs/a") == first
     assert regrade("project/runs/a", "project/out") == first
-    assert evaluate(Evaluation(data="project/out", model="m", out="project/runs/a"), pytest.fail) == first
+    assert (
+        evaluate(Evaluation(data="project/out", model="m", out="project/runs/a", reuse=True), pytest.fail)
+        == first
+    )
     assert line(compare({"a": "project/runs/a"}), "order").scores["a"].accuracy.value == 1
     for name in ("run.json", "summary.json", "report.html"):
         assert str(tmp_path) not in (project / "runs/a" / name).read_text()
@@ -225,7 +228,7 @@ def test_a_run_that_recorded_an_absolute_path_goes_on(tmp_path, monkeypatch):
     first = run(dataset, tmp_path / "run", lambda _: reply(OSLO))
     monkeypatch.chdir(tmp_path)
     assert Path(first.run.selection.folder).is_absolute() and regrade("run") == first
-    again = evaluate(Evaluation(data="out", model="scripted", out="run"), pytest.fail)
+    again = evaluate(Evaluation(data="out", model="scripted", out="run", reuse=True), pytest.fail)
     assert (again.measures, again.run.selection.folder) == (first.measures, "../out")
 
 
@@ -246,7 +249,7 @@ def test_a_folder_is_resumed_only_under_the_same_settings(tmp_path):
         return reply()
 
     run(dataset, tmp_path / "run", agent, limit=2)
-    run(dataset, tmp_path / "run", agent)
+    run(dataset, tmp_path / "run", agent, reuse=True)
     assert len(asked) == 18
     with pytest.raises(CiprError, match=r"holds a run with temperature 0\.0, not 1\.0"):
         run(dataset, tmp_path / "run", agent, temperature=1)
