@@ -260,7 +260,7 @@ def test_refused_names_are_mapped_there_and_back(tmp_path):
 
 @pytest.mark.parametrize("notation", NOTATIONS)
 def test_in_prompt_notations_under_canonical_names(tmp_path, notation):
-    text = NOTATIONS[notation].write_turn(reply(call("function_01", arg_01="Oslo")))
+    text = NOTATIONS[notation].write_turn(reply(call("function_01", city="Oslo")))
     with endpoint(lambda *_: completion(f"A <tool_call> then.</think>{text}")) as server:
         summary = run(
             tmp_path, server, notation=notation, names="canonical", extra_body='{"max_tokens": null, "n": 1}'
@@ -276,7 +276,7 @@ def test_a_served_models_cipr_json_is_followed(tmp_path, capsys):
     with endpoint(lambda *_: RIGHT) as server:
         asking = run(tmp_path, server, model_dir=str(ROOT / "tests/stored/model-v1")).run.asking
     assert (asking.notation, asking.canonicalize.arguments) == ("hermes", True)
-    assert server.requests[0]["body"]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert server.requests[0]["body"]["chat_template_kwargs"]["enable_thinking"] is False
     assert re.search("canonical names.*\n.*hermes in the prompt, thinking off", capsys.readouterr().err)
 
 

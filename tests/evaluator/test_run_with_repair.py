@@ -14,8 +14,8 @@ from cipr.evaluator.cli import main
 from helpers import ROOT, build_records, call, line, record, reply
 from scripted import completion, endpoint, proxy
 
-RIGHT, ELSEWHERE = ("function_01", '{"arg_01": "Oslo"}'), ("function_01", '{"arg_01": "Rome"}')
-NUMBER, INVENTED, CUT = ("function_01", '{"arg_01": 1}'), ("sky", "{}"), ("function_01", '{"arg_01": ')
+RIGHT, ELSEWHERE = ("function_01", '{"city": "Oslo"}'), ("function_01", '{"city": "Rome"}')
+NUMBER, INVENTED, CUT = ("function_01", '{"city": 1}'), ("sky", "{}"), ("function_01", '{"city": ')
 # For each sample: the first reply under the perturbation, the repair, and the plain retry.
 REPLIES = [
     (RIGHT, None, None),
