@@ -91,4 +91,4 @@ def _once(text: str) -> Reword:
 def _says_something(part: Any) -> bool:
     if isinstance(part, dict) and "text" in part:
         return any(value for key, value in part.items() if key != "type")
-    return part != ""
+    return bool(part != "")

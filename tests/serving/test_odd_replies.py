@@ -1,14 +1,20 @@
 """The less usual shapes that servers and clients send, whole and streamed."""
 
+import contextlib
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cipr.core import NOTATIONS
+from cipr.core import NOTATIONS, CiprError
+from cipr.serving.catalog import Catalog
 from cipr.serving.chat_api import ChatRequest
+from cipr.serving.inbound import Inbound
+from cipr.serving.outbound import Outbound, read_fields
 from cipr.serving.pieces import Calls
+from cipr.serving.settings import Prompting
+from cipr.transforms import Canonicalize
 from helpers import WEATHER, assistant, call, obj, reply, sample, user
 from scripted import chunk, completion, model_dir
 
@@ -269,3 +275,32 @@ def test_thinking_is_switched_on_by_both_its_names_unless_the_request_objects(se
     served = serve(lambda *_: completion("Ok"), thinking="on")
     served.post(chat_template_kwargs=own)
     assert served.sent[0]["chat_template_kwargs"] == sent
+
+
+KEYS = st.sampled_from(["type", "text", "thinking", "index", "id", "function", "name", "arguments"])
+ANYTHING = st.recursive(
+    st.sampled_from([None, 0, True, "", "text", "thinking", "function_01", "{}", "</think>", "<tool_call>"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from(["content", "tool_calls"]), st.lists(ANYTHING, max_size=3)),
+        max_size=3,
+    ),
+    st.sampled_from([None, NOTATIONS["hermes"]]),
+    st.booleans(),
+)
+def test_any_reply_is_translated_or_refused(given, notation, is_whole):
+    catalog = Catalog(json.dumps([WEATHER]).encode(), Canonicalize())
+    inbound = Inbound(Outbound(read_fields(b'{"messages": []}'), catalog, Prompting(None, notation, None)))
+    with contextlib.suppress(CiprError):
+        for delta in given[: 1 if is_whole else None]:
+            inbound.add(delta, is_whole)
+            json.dumps(is_whole or inbound.settled())
+        inbound.end("stop")
+        names = [each["function"]["name"] for each in inbound.rest().get("tool_calls", ())]
+        assert "function_01" not in names

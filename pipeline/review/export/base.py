@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import pyarrow as pa
 
 from ....core.jsontext import Json
+from ....core.ordering import in_call_order
 from ....core.records import Message, Sample
 from ...sources.references import flaws
 
@@ -38,7 +39,9 @@ class Target(ABC):
 
 def to_imitate(sample: Sample, notes: set[str]) -> tuple[Message, ...]:
     """The conversation for supervised training, less the references that would teach the wrong thing."""
-    messages = list(sample.messages)
+    messages = in_call_order(sample.messages)
+    if messages != list(sample.messages):
+        notes.add("results put in the order of their calls")
     note_other_answers(sample, notes)
     for index, flaw in flaws(messages):
         if messages[index].weight:

@@ -45,7 +45,7 @@ def _turns(messages: tuple[Message, ...], notes: set[str]) -> Iterator[tuple[str
     calls: tuple[Call, ...] = ()
     for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            yield "observation", _observation(list(group), calls, notes)
+            yield "observation", _observation(list(group), calls)
             continue
         for message in group:
             calls = message.calls
@@ -64,14 +64,10 @@ def _turn(message: Message, notes: set[str]) -> tuple[str, str]:
     return "function_call", thought + spaced(calls if len(calls) > 1 else calls[0])
 
 
-def _observation(results: list[Message], calls: tuple[Call, ...], notes: set[str]) -> str:
+def _observation(results: list[Message], calls: tuple[Call, ...]) -> str:
     """Only its place says which call a result answers."""
-    places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
-    ordered = sorted(results, key=lambda result: places.get(result.call_id, len(calls)))
-    if [result.call_id for result in ordered] != [call.id for call in calls]:
+    if [result.call_id for result in results] != [call.id for call in calls]:
         raise Unfit("results do not match the calls before them")
     if any(BETWEEN_RESULTS in result.content for result in results):
         raise Unfit("a result holds the text that separates results")
-    if ordered != results:
-        notes.add("results put in the order of their calls")
-    return BETWEEN_RESULTS.join(result.content for result in ordered)
+    return BETWEEN_RESULTS.join(result.content for result in results)
