@@ -22,6 +22,7 @@ DIGIT_AND_GAP = rf"[0-9]{_GAP}"
 _RUN = re.compile(rf"(?=[+(0-9])(?<![\w+/-])(?<!\d\.)\(?\+?\(?\d(?:{_GAP}\d){{6,}}+", re.ASCII)
 _CHUNK = re.compile(rf"[+(]*+[0-9](?:[^{_SPACES}]*[0-9])?")
 _END = re.compile(r"(?:x\d{1,5})?(?!\w|[.:-]\d)", re.ASCII)
+_WHOLE_FLOAT = re.compile(r"[0-9]+\.0")  # as a table's column with gaps holds a number
 _NOT_DIGITS = re.compile(r"[^0-9]+")
 _MOST_CHUNKS = 8
 
@@ -108,7 +109,7 @@ def _read(
         return None, 0
     phones, cards = [], []
     for taken, chunk in enumerate(chunks[:_MOST_CHUNKS], 1):
-        end = chunk.end() - 2 * chunk[0].endswith(".0")  # a table's column of numbers may be of floats
+        end = chunk.end() - 2 * bool(_WHOLE_FLOAT.fullmatch(chunk[0]))
         value = text[start:end]
         value = value if ")" in value else value.removeprefix("(")
         digits, is_last = digits_of(value), taken == len(chunks)

@@ -89,7 +89,7 @@ def test_a_value_is_found_and_its_stand_in_is_not(kind, value, around):
         "0.4539148803436467 4539148803436468 id_4539148803436467 550e8400-e29b-4123-4567-446655440000",
         '"Headphones": "6992792935", 212-555-0147, 100 200 3000, 1234 0151 1283 0367',
         '"call_duration": 12345678, "text": "12345678", "mobile": 0.12345678, "phone_id": 4158675309',
-        "Call about order 4158675309. Call on 17.05.2024, from 10.20.30.40. ISBN 0306406152, 02134-1234",
+        "Call about order 4158675309. Call on 17.05.2024, from 10.20.30.40 or 255.255.255.0. ISBN 0306406152, 02134-1234",
         "EAN 4222222222222, 250 000 000 euros, 10 20 30 40 50, 1999-2024, 0.25 0.75 0.125",
         f"api_key=YOUR_API_KEY_GOES_HERE next_page_token: {RANDOM} task-{RANDOM} commit {RANDOM}",
         "sk-learn-compatible-estimators token: internationalization, secret: 1.2345678901234567e-05",
