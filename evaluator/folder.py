@@ -41,6 +41,7 @@ class Asking(Struct, frozen=True, kw_only=True):
     canonicalize: Canonicalize | None  # the adapter's options
     notation: str
     thinking: bool | None  # None leaves it to the endpoint
+    one_system_message: bool = False  # whether they are joined for an endpoint, as in training
     max_new_tokens: int
     temperature: float
     precision: str | None = None

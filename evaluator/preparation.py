@@ -108,6 +108,7 @@ def _asking(
         canonicalize=adapter,
         notation=notation_in_force(settings.notation, trained),
         thinking=thinking_in_force(settings.thinking, trained),
+        one_system_message=bool(settings.endpoint and trained and trained.one_system_message),
         max_new_tokens=settings.max_new_tokens if generates else 1,
         temperature=settings.temperature if generates else 0,
         extra_body=extra_body,

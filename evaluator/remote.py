@@ -52,7 +52,9 @@ class RemoteModel:
 
     async def _ask(self, question: Question) -> Output:
         asking = self._asking
-        request = ChatRequest(question.request, NOTATIONS.get(asking.notation), bool(asking.thinking))
+        request = ChatRequest(
+            question.request, NOTATIONS.get(asking.notation), bool(asking.thinking), asking.one_system_message
+        )
         must_call = question.followup and question.followup.must_call
         body: Json = {
             "model": asking.model,

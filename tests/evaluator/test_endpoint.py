@@ -17,7 +17,7 @@ from cipr.evaluator import Evaluation, evaluate, regrade
 from cipr.evaluator.cli import main
 from cipr.serving import endpoint as client
 from helpers import ROOT, assistant, build_records, call, contents, line, record, reply, tool, user
-from scripted import completion, endpoint
+from scripted import completion, endpoint, model_dir
 
 RIGHT = completion(calls=[("get_weather", '{"city": "Oslo"}')])
 KEY = "a-dummy-key/0123456789"
@@ -278,6 +278,23 @@ def test_a_served_models_cipr_json_is_followed(tmp_path, capsys):
     assert (asking.notation, asking.canonicalize.arguments) == ("hermes", True)
     assert server.requests[0]["body"]["chat_template_kwargs"]["enable_thinking"] is False
     assert re.search("canonical names.*\n.*hermes in the prompt, thinking off", capsys.readouterr().err)
+
+
+def test_system_messages_are_joined_as_the_served_model_was_trained(tmp_path):
+    rules = [{"role": "system", "content": text} for text in ("Be brief.", "No lists.")]
+    messages = [rules[0], user("Rain?"), rules[1], assistant(call("get_weather", city="Oslo"))]
+    (saved := tmp_path / "saved").mkdir()
+    with endpoint(lambda *_: RIGHT) as server:
+        run(
+            tmp_path,
+            server,
+            fields={"messages": messages},
+            model_dir=model_dir(saved, one_system_message=True),
+        )
+    assert server.requests[0]["body"]["messages"] == [
+        rules[0] | {"content": "Be brief.\n\nNo lists."},
+        user("Rain?"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,9 @@ def test_sharegpt_takes_turns_as_llama_factory_demands(tmp_path):
     assert (written["system"], json.loads(written["tools"])) == ("Be kind.", [EXACT["tools"][0]["function"]])
     assert list(counts["left_out"].values()) == [2, 1]
     assert list(counts["notes"]) == ["results put in the order of their calls", "text beside a call dropped"]
+    trl, _ = export(dataset, "trl", "--side", "canonical")
+    shown = str(pq.read_table(trl / "train.parquet")["messages"][0].as_py())
+    assert shown.index("first") < shown.index("second")
     assert json.loads((out / "dataset_info.json").read_text())["train"]["file_name"] == "train.jsonl"
 
 
