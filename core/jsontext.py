@@ -12,6 +12,7 @@ from .errors import CiprError, OverLimit
 MAX_RECORD_BYTES = 32 * 2**20
 MAX_DEPTH = 64
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+NOT_FINITE = "NaN and Infinity are not JSON"
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -36,7 +37,7 @@ def loads(text: str | bytes, depth: int = MAX_DEPTH) -> Any:
         cause = str(error).removeprefix("JSON is malformed: ")
         if place := re.search(r"invalid character \(byte (\d+)", cause):
             rest = (text.encode(errors="replace") if isinstance(text, str) else text)[int(place[1]) :]
-            cause = "NaN and Infinity are not JSON" if rest.startswith((b"NaN", b"Infinity")) else cause
+            cause = NOT_FINITE if rest.startswith((b"NaN", b"Infinity")) else cause
         raise CiprError(f"invalid JSON: {cause}") from None
     except UnicodeError:
         raise CiprError("not UTF-8 text: save the file as UTF-8") from None

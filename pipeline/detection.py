@@ -12,7 +12,8 @@ from ..core.jsontext import Json
 from ..support.console import warn
 from .catalogs import is_catalog
 from .containers import WRAPPERS, RawRecord, read_records
-from .fields import KNOWN_FIELDS, TURN_FIELDS, fields_of, look_up
+from .containers.delimited import header_below
+from .fields import HEADINGS, KNOWN_FIELDS, TURN_FIELDS, fields_of, look_up
 from .manifest import Source
 from .reading import detect
 from .sources import FORMATS, Format
@@ -45,9 +46,9 @@ def format_of(path: Path, shown: str, source: Source) -> str:
     try:
         for raw in itertools.islice(records_of(path, source.format), _RECORDS_TO_DETECT):
             try:
-                records.append(fields_of(raw, source.columns))
+                records.append(fields_of(raw.finite(), source.columns))
                 if source.columns:
-                    as_written.append(fields_of(raw, {}))
+                    as_written.append(fields_of(raw.finite(), {}))
             except CiprError as error:
                 problems.append(f"record {raw.number}: {error}")
             if records and (size := size + len(raw.data)) > _BYTES_TO_DETECT:
@@ -69,6 +70,8 @@ def format_of(path: Path, shown: str, source: Source) -> str:
         raise CiprError(
             "a catalog of tools, with no conversations: give it as `tools`, beside `path` or `synthetic`"
         )
+    if line := header_below(path, {*HEADINGS, *source.columns.values()}):
+        raise CiprError(f"its header seems to be on line {line}: remove the title or notes above it")
     if not records:
         raise CiprError(problems[0] if problems else "it has no records")
     keys = ", ".join(list(records[0])[:8])
@@ -101,7 +104,7 @@ def _first_problem(path: Path) -> str | None:
     try:
         for raw in itertools.islice(read_records(path), _RECORDS_TO_DETECT):
             try:
-                raw.parse()
+                raw.finite().parse()
                 parsed += 1
             except CiprError as error:
                 problems.append(f"record {raw.number}: {error}")

@@ -21,6 +21,7 @@ _TEXT_OR_STRUCTURED = frozenset(
     {"query", "question", "input", "output", "prompt", "completion", "conversation", "response"}
 )
 KNOWN_FIELDS = _STRUCTURED | _TEXT_OR_STRUCTURED | {"system", "instruction"}
+HEADINGS = KNOWN_FIELDS | {"id"}
 TURN_FIELDS = ("role", "content")
 
 
@@ -48,8 +49,9 @@ def fields_of(raw: "RawRecord", columns: dict[str, str], *, keep: bool = False) 
         found = {ours: look_up(record, theirs) for ours, theirs in columns.items() if ours not in TURN_FIELDS}
         record = {key: value for key, value in record.items() if keep or key not in columns.values()}
         record |= {key: value for key, value in found.items() if value is not None}
-    if KNOWN_FIELDS.isdisjoint(record):  # as a spreadsheet's header may have them
-        record = {key.lower() if key.lower() in KNOWN_FIELDS else key: value for key, value in record.items()}
+    if KNOWN_FIELDS.isdisjoint(record) or all(type(value) is str for value in record.values()):
+        free = HEADINGS - record.keys()  # a spreadsheet's header may have any of them in capitals
+        record = {key.lower() if key.lower() in free else key: value for key, value in record.items()}
     for key, value in record.items():
         if key in KNOWN_FIELDS and (
             type(value) is str or (type(value) is list and value and type(value[0]) is str)

@@ -1,10 +1,11 @@
 """From a raw record to a sample, with its imperfections noted."""
 
+import contextlib
 from pathlib import PurePath
 
 from ..core.conformance import call_violations
 from ..core.errors import CiprError, explain
-from ..core.jsontext import Json
+from ..core.jsontext import NOT_FINITE, Json
 from ..core.linking import as_sent, link_calls
 from ..core.records import Record, Sample, Tool
 from .containers import RawRecord
@@ -37,6 +38,16 @@ class Reading(Record, frozen=True):
 
     def sample(self, raw: RawRecord, source: Source) -> Sample:
         """The record up to its last reference turn. Raises `CiprError` if it is to be rejected."""
+        if (finite := raw.finite()) is raw:
+            return self._sample(raw, source)
+        # A NaN may become null only where no other value would change what is trained on.
+        sample = self._sample(finite, source)
+        with contextlib.suppress(CiprError):
+            if self._sample(raw.finite(b"0.5"), source).replace(meta=sample.meta) == sample:
+                return sample.noting("a NaN or Infinity outside the conversation made null")
+        raise CiprError(f"invalid JSON: {NOT_FINITE}")
+
+    def _sample(self, raw: RawRecord, source: Source) -> Sample:
         sample = read_usual(raw.data) if self.format == "openai" and not source.columns else None
         sample, padded = (
             (sample, self.padded) if sample else self._unusual(fields_of(raw, source.columns), source)

@@ -63,7 +63,7 @@ class Selection:
             readable = {}
             for _, record in batch:
                 with contextlib.suppress(CiprError):
-                    readable[record.number] = fields_of(record, source.columns, keep=True)
+                    readable[record.number] = fields_of(record.finite(), source.columns, keep=True)
             verdicts = dict(zip(readable, condition(list(readable.values())), strict=True))
             for index, record in batch:
                 if verdicts.get(record.number, True):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json, dumps, loads
@@ -22,6 +23,7 @@ __all__ = ["WRAPPERS", "RawRecord", "read_records"]
 
 _HEAD_BYTES = 2**20
 _SMALL_BYTES, _SMALL_FIELDS = 256, 32
+_NAN = rb'"\u0000NaN"'  # carries one through the parser, to the record that must answer for it
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save it as CSV",
@@ -85,14 +87,13 @@ def _unwrapped(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
     """A file that is one object, such as `{"data": [...]}`, stands for the records in that list."""
     first = list(itertools.islice(records, 2))
     with contextlib.suppress(CiprError):
-        whole = loads(first[0].data) if len(first) == 1 else None
+        whole = loads(first[0].finite(_NAN).data) if len(first) == 1 else None
         if isinstance(whole, dict) and whole.keys().isdisjoint(("messages", "conversations")):
             for key in (key for key in WRAPPERS if isinstance(whole.get(key), list)):
                 shared = _shared_fields(whole, key)
-                return (
-                    RawRecord.of(number, None, _inheriting(item, shared))
-                    for number, item in enumerate(whole[key], 1)
-                )
+                items = enumerate((_inheriting(item, shared) for item in whole[key]), 1)
+                raws = (RawRecord.of(number, None, item) for number, item in items)
+                return (replace(raw, data=raw.data.replace(_NAN, b"NaN")) for raw in raws)
     return itertools.chain(first, records)
 
 

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...core.errors import CiprError
@@ -11,6 +12,7 @@ from ...core.jsontext import MAX_RECORD_BYTES
 from .raw import TOO_LARGE, RawRecord
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$')
+_TITLE_LINES = 30
 _ONE_NAME = re.compile(r'"?[A-Za-z_][\w.]*"?')
 
 
@@ -23,6 +25,22 @@ def delimiter_of(head: bytes) -> str | None:
         return None
     delimiter = max(",\t;", key=header.count)
     return delimiter if delimiter in header or _ONE_NAME.fullmatch(header) else None
+
+
+def header_below(path: Path, headings: Collection[str]) -> int | None:
+    """The line on which a row names some of these columns, if other text stands above it."""
+    with path.open("rb") as file:
+        lines = file.read(2**14).decode(errors="replace").splitlines()
+    wanted = {heading.lower() for heading in headings}
+    for number, line in enumerate(lines[:_TITLE_LINES], 1):
+        cells = {cell.strip('\ufeff" ').lower() for cell in re.split("[,\t;]", line)}
+        if len(cells & wanted) > 1:
+            return (
+                number
+                if any(above.strip() and "sep=" not in above for above in lines[: number - 1])
+                else None
+            )
+    return None
 
 
 def records(stream: BinaryIO, delimiter: str) -> Iterator[RawRecord]:

@@ -1,5 +1,6 @@
 """A record as it comes out of its file."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from ...core.errors import CiprError
 from ...core.jsontext import MAX_RECORD_BYTES, loads
 
 TOO_LARGE = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MB"
+_STRING_OR_NOT_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 
 
 class RawRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -26,6 +28,13 @@ class RawRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
         except (TypeError, RecursionError) as error:
             return cls(number, line, b"", f"it holds a value that JSON cannot: {error}")
         return cls(number, line, data) if len(data) <= MAX_RECORD_BYTES else cls(number, line, b"", TOO_LARGE)
+
+    def finite(self, stand_in: bytes = b"null") -> "RawRecord":
+        """With `stand_in` for each NaN and Infinity, as Python writes them. Itself, if it has none."""
+        if b"NaN" not in self.data and b"Infinity" not in self.data:
+            return self
+        data = _STRING_OR_NOT_FINITE.sub(lambda match: match[1] or stand_in, self.data)
+        return self if data == self.data else RawRecord(self.number, self.line, data)
 
     def parse(self) -> Any:
         if self.problem:

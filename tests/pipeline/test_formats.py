@@ -211,7 +211,7 @@ ASKED = {"messages": [user("Well?")]}
         (RECORDS["responses"] | {"status": "incomplete"}, "cut off: incomplete"),
         ({"request": record(), "response": None}, "holds no reply"),
         ({"request": record(), "error": "timeout"}, "is an error"),
-        (record(score=float("nan")), "NaN and Infinity"),
+        (record(tools=[{"name": "f", "parameters": {"maximum": float("inf")}}]), "NaN and Infinity"),
         (RECORDS["responses"] | {"previous_response_id": "r"}, "on the provider's server"),
         ({"request": ASKED, "response": {"error": {"code": 500}}}, "the response is an error"),
         ({"request": ASKED, "response": [{"choices": []}]}, "streamed chunks"),
