@@ -21,7 +21,7 @@ from cipr.core.jsontext import Json, spaced
 from cipr.evaluator import compare, exhibits
 from cipr.evaluator.comparison import Comparison
 from cipr.evaluator.tables import percent
-from cipr.pipeline.manifest import DEFAULTS, Source, Written, WrittenPerturbation
+from cipr.pipeline.manifest import DEFAULT_STEPS, DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
 from cipr.pipeline.suites import SUITES
 from cipr.pipeline.synthetic import Synthetic
@@ -160,6 +160,10 @@ def _as_yaml(value: object) -> str:
     ]
 
 
+def _default(_: str) -> str:
+    return "\n".join(["```text", *(f"- {_as_yaml(step)}" for step in DEFAULT_STEPS), "```"])
+
+
 def _suites(names: str) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for suite in names.split():
@@ -259,6 +263,7 @@ _KINDS: dict[str, Callable[[str], str]] = {
     "flags": _flags,
     "keys": _keys,
     "step_options": _step_options,
+    "default": _default,
     "suites": _suites,
     "example": _example,
     "study": _study,

@@ -30,7 +30,7 @@ class AddDistractors(Step, frozen=True):
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         count = context.rng.randint(0, self.count) if self.vary else self.count
         room = count if self.up_to is None else max(0, min(count, self.up_to - len(sample.tools)))
-        if self.vary and not (room and sample.tools):
+        if self.vary and not (room and _always_calls(sample)):
             return sample
         topic = Topic(sample)
         donors: Iterable[Tool] = _shuffled_donors(context)
@@ -85,6 +85,13 @@ class DuplicateTool(Step, frozen=True):
         descriptions = {"swapped": donor.description, "bare": "", "wrong_parameters": ""}
         origin = model.origin.replace(role="duplicate", arguments={})
         return Tool(model.name, descriptions.get(self.kind, model.description), donor.parameters, origin)
+
+
+def _always_calls(sample: Sample) -> bool:
+    """A request that got no call may lack just the tool that would be added, in words that do not show it."""
+    turns = itertools.pairwise(sample.messages)
+    replies = (reply for request, reply in turns if request.role == "user" and reply.is_reference)
+    return bool(sample.called_tools()) and all(reply.calls for reply in replies)
 
 
 def _differs(tool: Tool, model: Tool) -> bool:

@@ -1,5 +1,6 @@
 """Making a tool useless for its task, by swapping a needed argument for another."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -169,6 +170,11 @@ def _refuses(schema: Json, values: Sequence[Any]) -> bool:
     return all(violations(value, schema) and violations([value], schema) for value in values)
 
 
+def _near(size: int) -> range:
+    """Within two and a tenth of their mean, so that each of two sizes is near the other or neither is."""
+    return range(math.ceil((19 * size - 40) / 21), (21 * size + 40) // 19 + 1)
+
+
 class _Offers:
     """The donors' arguments."""
 
@@ -182,14 +188,15 @@ class _Offers:
         self._found: dict[object, list[Argument]] = {}
 
     def like(self, old: Argument) -> list[Argument]:
-        first = int(is_label(ARGUMENT, old.name))  # then the name does not show
-        if (key := (old.shape, old.sizes[first:])) not in self._found:
+        is_labelled = is_label(ARGUMENT, old.name)
+        if (key := (old.shape, old.sizes, is_labelled)) not in self._found:
+            name, text, rest = map(_near, old.sizes)
             self._found[key] = [
                 offer
                 for offer in self._by_shape.get(old.shape, ())
-                if all(
-                    abs(a - b) <= 2 + (a + b) / 20 for a, b in zip(key[1], offer.sizes[first:], strict=True)
-                )
+                if offer.sizes[1] in text
+                and offer.sizes[2] in rest
+                and (is_labelled or offer.sizes[0] in name)
             ]
         return self._found[key]
 

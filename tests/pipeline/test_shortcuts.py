@@ -76,6 +76,16 @@ def test_little_is_added_and_a_look_alike_does_not_mark_the_tool_to_call(default
     assert 0.7 < sum(distractors) / len(default) < 1.5 and distractors.count(0) > len(default) / 4
 
 
+def test_a_request_that_gets_no_call_gains_no_tool_that_might_serve_it(tmp_path):
+    heater = tool("set_thermostat", "Sets the indoor temperature.")
+    asked = [user("Rain?"), assistant(call("get_weather", city="Oslo"))]
+    refused = [user("I am freezing."), assistant(content="I cannot help with that.")]
+    records = [record(messages=turns) for turns in (asked, refused, refused + asked)]
+    (tmp_path / "pool.json").write_text(json.dumps([heater]))
+    rows = all_rows(build_records(tmp_path, records, donors=[str(tmp_path / "pool.json")], variants=20))
+    assert {row["sample_id"] for row in rows if "indoor" in row["perturbed_tools"]} == {"in:1"}
+
+
 def test_a_large_catalog_gains_two_tools_at_most_and_no_step_counts_as_skipped(tmp_path):
     tools = [tool(f"job_{n}", f"Runs job {n}.", size=text("How big it is.")) for n in range(30)]
     turns = [user("Go."), assistant(*(call(f"job_{n}", size="big") for n in range(5)))]
