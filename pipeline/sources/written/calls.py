@@ -13,7 +13,7 @@ from ....core.records import Call, Message, Tool
 from .tags import CALL_TAGS, after_separators, values_until
 
 # Code in a reply may quote any notation.
-CODE = r"```.*?```|`[^`\n]+`"
+CODE = r"```.*?```|`[^`\n]+`(?![A-Za-z])"
 _OPENER = re.compile(
     rf"{CODE}|<(?P<tag>(?i:{CALL_TAGS}))>(?=(?:\s|\\n)*(?:[\[{{]|<function=|[\w.-]+\())"
     r"|(?P<function><function=[^<>\n]+>)|(?P<bracket>\[)",
@@ -21,8 +21,8 @@ _OPENER = re.compile(
 )
 _FUNCTION = re.compile(r"<function=[^<>\n]+>\s*(?:<parameter=.*?</parameter>\s*)?</function>", re.DOTALL)
 _NAME = re.compile(r"[^()\[\]<>,\n]+(?=\()")
-_KEY = re.compile(r"""(["']?)([^=,()'"\n]+?)\1\s*=\s*""")
-_ARGUMENTS = re.compile(rf"\(\s*(?:\)|{_KEY.pattern})")
+_KEY = re.compile(r"""(["']?)([^=,()'"\n]++)\1\s*+=\s*""")
+_ARGUMENTS = re.compile(rf"\(\s*+(?:\)|{_KEY.pattern})")
 
 
 def with_calls(turn: Message, tools: Sequence[Tool]) -> Message:
@@ -116,9 +116,9 @@ def _keywords(text: str, position: int) -> tuple[Json, int]:
     arguments: Json = {}
     while not text.startswith(")", position := skip_space(text, position)):
         key = _KEY.match(text, position)
-        if not key or key[2] in arguments:
+        if not key or (name := key[2].strip()) in arguments:
             raise CiprError(f"malformed call: expected a new key=value at {text[position:][:40]!r}")
-        arguments[key[2]], position = value_at(text, key.end())
+        arguments[name], position = value_at(text, key.end())
         if not text.startswith(")", skip_space(text, position)):
             position = after(",", text, position)
     return arguments, position + 1

@@ -13,7 +13,7 @@ _MARKED = re.compile(
     r"(?:<[^<>\s/]{0,20}(?:tool|function|action)s?[_▁-]?(?:call|use|start|request)[^<>\n]{0,99}>"
     r"|\[TOOL_(?:CALLS|REQUEST)\]|<\|python_tag\|>|\bfunctools(?=\[\{))"
     r"(?=(?:\s|\\n)*(?:[\[{]|<[^/]|[\w.:-]+(?:[({\[<]|\n\s*[{<`])|\Z))"
-    r"|<(?:[\w｜]{1,20}:?)?invoke name=|\bto=functions\.|✿FUNCTION✿|<use_mcp_tool>"  # noqa: RUF001
+    r"|<(?:[\w｜]{1,20}:?)?invoke name=|\bto=functions\.|✿FUNCTION✿|<use_mcp_tool>|<parameter="  # noqa: RUF001
     r"|^Action: *[^\n]+\s+Action Input:",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -21,24 +21,26 @@ _WHOLLY_JSON = re.compile(rf"""[\s\[]*\{{\s*{_KEY}["'][^"'\n]+["']\s*,\s*["']arg
 _WHOLLY_LIST = re.compile(r"\s*\[([^()\[\],\n]*[^()\[\],\s])\((?:\)|[\w -]+=).*\]\s*", re.DOTALL)
 # Each has the name of what is called as its only group. These count in code too.
 _AS_DATA = (
-    rf"""{_KEY}["']([^"'\n]+)["']\s*,\s*{_ARGUMENTS}(?!\s*\{{\s*["']type["']\s*:\s*["']object)""",
-    rf"""{_ARGUMENTS}\s*\{{[^{{}}]*\}}\s*,\s*{_KEY}["']([^"'\n]+)["']""",
+    # With a description or a schema, the reply only tells of the tool.
+    rf"""{_KEY}["']([^"'\n]+)["'](?!\s*,\s*(?:["']description|{_ARGUMENTS}\s*\{{\s*["']type["']\W+object))""",
+    r"^[ \t-]*(?:name|tool|function): *([^\n]+)\n\s*(?:arguments|args|parameters):",
     r"""\A[\s\[]*\{\s*["']([^"'\n]+)["']\s*:\s*(?:\{|["']\{)""",
     r"^[ \t]*(?:<\w+>\s*)?<function=([^<>\n]+)>",
-    r"^[ \t]*(?:<\w+>\s*\[?|\[)([^()\[\],\n]+)\(\s*(?:\w+\s*=|\))",
+    r"^[ \t]*(?:<\w+>\s*\[?|\[)([^()\[\],\n]+?) ?\(\s*(?:\w+\s*=|\))",
     r"```tool_(?:code|call)\s+(?:print\(|\[)?(?:default_api\.)?([\w.-]+)\(",
 )
 _AS_TEXT = (
     r"""(?<![\w.-])(?:functions\.)?([\w.-]+)\(\s*(?:\w+\s*=\s*["'\[{\d-]|\w+\s*=\s*(?i:true|false)|\{\s*["'])""",
     r"""^[ \t]*([\w.-]+)\((?:["'\d][^\n]*)?\)[ \t]*$""",
     r"""\[([^()\[\],\n]+)\(["'\d{\[][^\n]*\)\](?!\()""",
-    r"""^[ \t]*([\w.-]+):?\s*\{\s*["']""",
+    r"""^[ \t]*([\w.-]+):\s*\{\s*["']""",
+    r"""(?<![\w.-])([\w.-]++)(?:\s|</?\w+>|\b(?:with|arguments|args)\b:?){0,9}\{\s*["']""",
     r"^[ \t]*<([\w.-]+)>\s*<\w",
     r"""<\w+ name=["']([^"'\n]+)["']\s*>""",
     r"^Action: *([^\n\[(]*[^\s\[(])",
 )
 _IN_ANY_TEXT, _OUTSIDE_CODE = (re.compile("|".join(each), re.MULTILINE) for each in (_AS_DATA, _AS_TEXT))
-_TELLTALE = re.compile(r"[<\[{(=✿]|Action:")  # which spares most replies the rest
+_TELLTALE = re.compile(r"[<\[{(=✿]|(?:Action|arguments|args|parameters):")  # which most replies lack
 _CODE = re.compile(CODE, re.DOTALL)
 _WHOLLY_CODE = re.compile(r"\s*```(?!tool_)\w*\s([^`]*)```\s*|\s*`([^`]*)`\s*")
 

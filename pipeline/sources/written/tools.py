@@ -30,7 +30,7 @@ _BLOCK = re.compile(
     re.DOTALL,
 )
 _ARGUMENT = re.compile(r"^ *\(\d+\) ([^\n]+?) \(([^\n]*?), (required|optional)\): ?", re.MULTILINE)
-_ALLOWED = re.compile(r"\s*Allowed values: \[(`.*`)\]\s*\Z")
+_ALLOWED = re.compile(r"Allowed values: \[(`.*`)\]\s*\Z")
 
 # In a prompt, these marks stand for a listing and for an example of a call.
 _LISTED, _EXAMPLE = "\ufdd0", "\ufdd1"
@@ -39,7 +39,7 @@ _FRAMED = re.compile(
     r"(?:<\|\w+\|>|</\w+>|\[/[A-Z_]+\]|```)"
 )
 _EXAMPLES = re.compile(
-    rf"<({CALL_TAGS})>(?=\s*(?:[\[{{<\\]|[\w.]+\())(?:(?!</?\1>).)*</\1>"
+    rf"<({CALL_TAGS}|{RESULT_TAGS})>(?=\s*(?:[\[{{<\\]|[\w.]+\())(?:(?!</?\1>).)*</\1>"
     r"|<function=\w+>(?:(?!<function=).)*?</function>|\[\w+\(\w+ ?=[^\[\]\n]*\]",
     re.DOTALL | re.IGNORECASE,
 )
@@ -70,7 +70,7 @@ def with_listed_tools(sample: Sample) -> Sample:
         return sample
     for number, message in enumerate(sample.messages):
         text = message.content
-        if message.role == "system" and ("{" in text or "BEGIN FUNCTION" in text):
+        if message.role == "system" and ("{" in text or "[]" in text or "BEGIN FUNCTION" in text):
             try:
                 sample = _with_prompt(sample, number, text)
             except CiprError as error:
