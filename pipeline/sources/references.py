@@ -11,6 +11,9 @@ EMPTY = "an empty turn"
 
 def with_sound_references(sample: Sample) -> Sample:
     """The sample up to its last reference, with split turns joined and no weight on what would mislead."""
+    turns = [message for message in sample.messages if message.role == "assistant"]
+    if len(turns) == 1 and turns[0] is sample.messages[-1] and turns[0].calls and turns[0].weight:
+        return sample  # the commonest kind, which is worth the shortcut
     notes: set[str] = set()
     messages = list(_joined(sample.messages, notes))
     _check_whole(messages)
