@@ -123,8 +123,8 @@ class _Build:
         if old and not self._is_ours(old, recorded := stored_owner(self.out), owner):
             name = f" ({recorded.name})" if recorded else ""
             raise CiprError(f"{self.out} holds the dataset of another manifest{name}: {advice}")
-        if name := edited_file(self.out, old):
-            raise CiprError(f"{self.out}/{name} is not as a build left it: move it away, or pass --overwrite")
+        if edited := edited_file(self.out, old):
+            raise CiprError(f"{self.out}/{edited} is not as a build left it: move it, or pass --overwrite")
 
     def _is_ours(self, old: BuildInfo, recorded: Owner | None, owner: Owner | None) -> bool:
         """It came from this manifest before an edit, or from one that says and reads the same."""
