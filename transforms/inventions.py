@@ -32,10 +32,10 @@ _NOUN_PHRASES = (
 )
 _QUESTIONS = ("{trait} {thing}", "is the {thing} {trait}", "whether the {thing} is {trait}")
 _LISTS = (
-    "{thing} {trait}s",
+    "{trait} per {thing}",
     "{trait} of each {thing}",
     "the {trait} of each {thing}",
-    "list of {thing} {trait}s",
+    "a list with the {trait} of each {thing}",
 )
 # An ending takes at most one of each.
 _ENDINGS = (
