@@ -70,7 +70,9 @@ def _finish() -> None:
 def _turns(recipe: Recipe) -> list[Turn]:
     """What our trainer would train on, in its order."""
     prepared = prepare(recipe, Processes())
-    batches = itertools.islice(prepared.training.batches(recipe.batch_size, recipe.seed), recipe.max_steps)
+    batches = itertools.islice(
+        prepared.training.batches(prepared.plan.batch_size, recipe.seed), recipe.max_steps
+    )
     sides = (side for batch in batches for pair in batch for side in recipe.sides(pair))
     return [turn for side in sides for turn in prepared.encoder.encode(side, decisions=False)]
 
@@ -79,7 +81,7 @@ def _trl_settings(recipe: Recipe) -> Figures:
     return {
         "output_dir": recipe.out,
         "max_steps": recipe.max_steps,
-        "learning_rate": recipe.peak_rate,
+        "learning_rate": recipe.learning_rate,
         "lr_scheduler_type": "constant",
         "bf16": recipe.precision == "bf16",
         "gradient_checkpointing": recipe.gradient_checkpointing,

@@ -156,6 +156,12 @@ def main(
             notation="hermes",
             precision="bf16" if device == "cuda" else "fp32",
             max_steps=steps + 1,
+            # As the other trainers are set.
+            lora_rank=0,
+            learning_rate=1e-5,
+            warmup_steps=0,
+            schedule="constant",
+            hold_out=0,
             **settings,
         )
         runs: dict[str, Callable[[Recipe, Path], Iterator[Row]]] = {

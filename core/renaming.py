@@ -42,6 +42,17 @@ def rename(
     )
 
 
+def with_real_names(sample: Sample) -> Sample:
+    """An unperturbed side as the application has it. A canonical one is led back through its alignment."""
+    names = [tool.origin.name or tool.name for tool in sample.tools]
+    arguments = [
+        {path: source[-1] for path, source in tool.origin.arguments.items() if path != source}
+        for tool in sample.tools
+    ]
+    is_real = names == [tool.name for tool in sample.tools] and not any(arguments)
+    return sample if is_real else rename(sample, names, arguments)
+
+
 class Relabelled(NamedTuple):
     """A schema under new argument names."""
 

@@ -1,5 +1,6 @@
 """Settling what is in force before anything is asked: the names, the notation and the model."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,12 +21,19 @@ from ..serving.settings import notation_line
 from ..support.console import counted, inform, warn
 from ..support.files import sha256
 from ..support.lazy import require_extra
-from ..support.model_info import FILE, ModelInfo, notation_in_force, thinking_in_force
+from ..support.model_info import (
+    FILE,
+    SAMPLES,
+    ModelInfo,
+    TrainedSamples,
+    notation_in_force,
+    thinking_in_force,
+)
 from ..transforms import Canonicalize
 from .folder import RUN, Asking, RunInfo, place_of, stored_asking
 from .outputs import Output, Respondent
 from .remote import RemoteModel
-from .selection import select
+from .selection import Rows, select
 from .settings import Evaluation
 from .trials import Question, Trials
 
@@ -84,13 +92,14 @@ def prepare(
         )
         respondent = LocalModel(asking, settings.batch_size)
 
+    folder = Path(settings.model_dir or settings.model)
     info = RunInfo(
         command=command,
         asking=asking,
         endpoint=endpoint,
-        served_weights=None if is_local else _served_weights(Path(settings.model_dir or settings.model)),
+        served_weights=None if is_local else _served_weights(folder),
         selection=structs.replace(selection, folder=place_of(dataset, Path(settings.out))),
-        trained_on=_trained_on(trained, dataset, trials.rows.samples),
+        trained_on=_trained_on(trained, folder, trials.rows, selection.perturbations[0].name),
         repair=settings.repair,
     )
     if info.trained_on:
@@ -161,20 +170,23 @@ def _adapter_options(
     return own or of_data or Canonicalize()
 
 
-def _trained_on(trained: ModelInfo | None, dataset: Dataset, samples: set[str]) -> int:
-    """Another dataset is compared record by record, if it is still where it was in training."""
+def _trained_on(trained: ModelInfo | None, folder: Path, rows: Rows, perturbation: str) -> int:
     if not trained:
         return 0
-    try:
-        training = dataset if dataset.hash == trained.dataset_hash else Dataset(trained.recipe["data"])
-        rows = training.rows(next(iter(training.info.configs)), trained.recipe["split"])
-        seen = _records(training, {row["sample_id"] for row in rows})
-    except (CiprError, KeyError, OSError):
+    listed = TrainedSamples.read(folder)
+    seen = set(listed.fingerprints) if listed else _of_its_dataset(trained, rows.dataset)
+    if seen is None:
+        warn(f"cannot tell whether the model was trained on these samples: it has no {SAMPLES}")
         return 0
-    return len(seen & _records(dataset, samples)) if training.hash == trained.dataset_hash else 0
+    own = (row for row in rows.of(perturbation) if row["variant"] == 0)
+    return sum(not seen.isdisjoint(rows.dataset.fingerprints(row)) for row in own)
 
 
-def _records(dataset: Dataset, samples: set[str]) -> set[tuple[str, str]]:
-    """By their files' hashes, since two manifests may name one file differently."""
-    hashes = {file.source: file.sha256 for file in dataset.info.inputs}
-    return {(hashes[source], number) for source, _, number in (each.rpartition(":") for each in samples)}
+def _of_its_dataset(trained: ModelInfo, given: Dataset) -> set[str] | None:
+    """The fingerprints of the split that it was trained on, if that dataset is still to be had."""
+    with contextlib.suppress(CiprError, KeyError, OSError):
+        dataset = given if given.hash == trained.dataset_hash else Dataset(trained.recipe["data"])
+        if dataset.hash == trained.dataset_hash:
+            rows = dataset.rows(next(iter(dataset.info.configs)), trained.recipe["split"])
+            return {mark for row in rows if row["variant"] == 0 for mark in dataset.fingerprints(row)}
+    return None

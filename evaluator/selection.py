@@ -12,7 +12,6 @@ from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json, dumps
 from ..core.pairs import Pair
 from ..core.records import Sample
-from ..core.renaming import rename
 from ..pipeline.store import Dataset
 from ..transforms import Canonicalize
 from ..transforms.words import split_words
@@ -98,17 +97,6 @@ class Rows:
         is_unchanged = all(row[part] == row[f"perturbed_{part}"] for part in ("messages", "tools"))
         own = Counter(map(_plain_name, row["skipped"])) - self._prepare
         return bool(own or (row["skipped"] and is_unchanged))
-
-
-def with_real_names(sample: Sample) -> Sample:
-    """An unperturbed side as the application has it. A canonical one is led back through its alignment."""
-    names = [tool.origin.name or tool.name for tool in sample.tools]
-    arguments = [
-        {path: source[-1] for path, source in tool.origin.arguments.items() if path != source}
-        for tool in sample.tools
-    ]
-    is_real = names == [tool.name for tool in sample.tools] and not any(arguments)
-    return sample if is_real else rename(sample, names, arguments)
 
 
 def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:

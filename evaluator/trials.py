@@ -12,10 +12,11 @@ from ..core.jsontext import dumps
 from ..core.linking import as_sent
 from ..core.pairs import Pair
 from ..core.records import Message, Sample
+from ..core.renaming import with_real_names
 from ..serving.adapter import Adapter, Exchange
 from ..serving.repair import Followup
 from ..transforms import Canonicalize
-from .selection import ORIGINAL, Rows, Selection, with_real_names
+from .selection import ORIGINAL, Rows, Selection
 from .settings import Mode
 
 

@@ -1,5 +1,6 @@
 """A built dataset on disk: Parquet shards, and `build.json`, which lists them."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from msgspec import Meta, Struct
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
+from ..core.pairs import Pair
+from ..core.renaming import with_real_names
 from ..support.files import cache_folder, read_versioned, replacing, sha256
 from ..support.storage import Storage, is_url
 from ..support.urls import without_credentials
@@ -154,6 +157,18 @@ class Dataset:
     def rows(self, perturbation: str, split: str) -> Iterator[Json]:
         """Streams the rows. `Pair.from_row` decodes one."""
         return (row for batch in self._batches(perturbation, split) for row in batch.to_pylist())
+
+    def fingerprints(self, row: Json) -> set[str]:
+        """Know a row's sample in any other build: by what is said in it, and by its place in its file."""
+        source, _, number = row["sample_id"].rpartition(":")
+        messages = with_real_names(Pair.from_row(row).canonical).messages
+        said = [(m.content * (m.role == "user"), [(c.name, c.arguments) for c in m.calls]) for m in messages]
+        marks = said, (self._file_hashes[source], number)
+        return {hashlib.sha256(msgspec.json.encode(mark)).hexdigest()[:16] for mark in marks}
+
+    @functools.cached_property
+    def _file_hashes(self) -> dict[str | None, str]:
+        return {file.source: file.sha256 for file in self.info.inputs}
 
     def mapped(self, perturbation: str, split: str) -> pa.Table:
         """Takes no memory. Parquet is compressed, so each shard is first unpacked into the cache."""

@@ -1,7 +1,9 @@
 # What every arm shares. study.mk adds the model, the method, the seed, the learning rate and the KL's weight.
 data: ../out/study/data
 notation: compact
+lora_rank: 0
 freeze_layers: 15
+precision: fp32
 batch_size: 4
 epochs: 1
 warmup_steps: 10

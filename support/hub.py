@@ -1,12 +1,15 @@
-"""Failures of the Hugging Face Hub, as messages for users."""
+"""Writing to the Hugging Face Hub in one guarded commit, and its failures as messages for users."""
 
 import contextlib
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import httpx2
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionNotFoundError
 
 from ..core.errors import CiprError
 
@@ -18,6 +21,76 @@ _ADVICE = {
     412: "someone else has just committed there. Look at their change first",
 }
 _QUERY = re.compile(r"\?[^\s'\"]+")  # that of a storage URL is a credential
+_BLANK_CARD = re.compile(rb"\s*(---\r?\n(license: .*\n)?---\s*)?")  # as the Hub's form for a new one makes it
+
+
+class Commit(NamedTuple):
+    oid: str
+    url: str
+    is_new: bool  # false if the branch already held these files
+    removed: list[str]
+
+
+class Branch:
+    """As it stands now. A commit fails if another has come since, so what was judged here still holds."""
+
+    def __init__(
+        self, repo: str, kind: Literal["dataset", "model"], revision: str | None = None, *, public: bool
+    ) -> None:
+        self._api, self._kind, self._revision = HfApi(), kind, revision
+        self.repo = self._api.create_repo(repo, repo_type=kind, private=not public, exist_ok=True).repo_id
+        found = self._api.repo_info(self.repo, repo_type=kind)
+        _check_visibility(self.repo, is_public=not found.private, wanted=public)
+        try:
+            self._head = self._api.repo_info(self.repo, repo_type=kind, revision=revision).sha
+            self._exists = True
+        except RevisionNotFoundError:
+            self._head, self._exists = found.sha, False
+        self.files = set(self._api.list_repo_files(self.repo, repo_type=kind, revision=self._head))
+
+    def download(self, names: Iterable[str], folder: Path) -> None:
+        """Those of them that are there."""
+        for name in self.files.intersection(names):
+            self._api.hf_hub_download(
+                self.repo, name, repo_type=self._kind, revision=self._head, local_dir=folder
+            )
+
+    def commit(self, files: Mapping[str, Path], replaced: Iterable[str], title: str) -> Commit:
+        """Add `files`, and remove what else is there of the `replaced` ones."""
+        stale = sorted(self.files.intersection(replaced).difference(files))
+        if self._revision and not self._exists:
+            self._api.create_branch(
+                self.repo, repo_type=self._kind, branch=self._revision, revision=self._head, exist_ok=True
+            )
+        commit = self._api.create_commit(
+            self.repo,
+            [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)],
+            commit_message=title,
+            repo_type=self._kind,
+            revision=self._revision,
+            parent_commit=self._head,
+        )
+        arrived = self._api.list_repo_files(self.repo, repo_type=self._kind, revision=commit.oid)
+        if missing := files.keys() - arrived:
+            raise CiprError(
+                f"the Hub left {min(missing)} out of {self.repo}: mend its .gitignore, and try again"
+            )
+        return Commit(commit.oid, commit.commit_url, commit.oid != self._head, stale)
+
+
+def is_written(card: Path) -> bool:
+    return card.is_file() and not _BLANK_CARD.fullmatch(card.read_bytes())
+
+
+def _check_visibility(repo: str, *, is_public: bool, wanted: bool) -> None:
+    """It is never changed from here: the repository's history and its other files have not been scanned."""
+    if is_public and not wanted:
+        raise CiprError(f"{repo} is public, so nothing was sent: pass --public, or choose another name")
+    if wanted and not is_public:
+        raise CiprError(
+            f"{repo} is private, so nothing was sent: leave out --public, or make it public in its settings, "
+            "which also shows its earlier commits"
+        )
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`cipr.json`: how a saved model expects to be prompted."""
+"""What is saved beside a model: how it expects to be prompted, and what it was trained on."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,8 +11,8 @@ from ..core.notations import NOTATIONS
 from ..transforms import Canonicalize
 from .files import read_versioned, write_json
 
-FILE = "cipr.json"
-FORMAT_VERSION = 1
+FILE, SAMPLES = "cipr.json", "samples.json"
+FORMAT_VERSION, SAMPLES_VERSION = 2, 1
 
 NotationSetting = Literal["auto", "hermes", "qwen-xml", "toolrl", "pythonic", "compact"]
 ThinkingSetting = Literal["auto", "on", "off"]
@@ -27,7 +27,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     canonicalize: Canonicalize | None  # None: trained on the original names
     dataset_hash: str
     steps: int
-    recipe: Json
+    recipe: Json  # with the values in force
+    # Since version 2. They tell this run from any other.
+    weights: str | None = None
+    code: dict[str, str] = {}
+    chosen: list[str] | None = None
 
     @property
     def notation_setting(self) -> str:
@@ -46,6 +50,19 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         if info := cls.read(Path(folder)):
             return info
         raise CiprError(f"{folder} has no {FILE}: give a folder that `cipr-train` wrote")
+
+
+class TrainedSamples(Struct, frozen=True, kw_only=True):
+    """`samples.json`, by which an evaluation knows them whatever has become of the dataset."""
+
+    format_version: int = SAMPLES_VERSION
+    fingerprints: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "TrainedSamples | None":
+        return (
+            read_versioned(folder / SAMPLES, cls, SAMPLES_VERSION) if (folder / SAMPLES).is_file() else None
+        )
 
 
 def notation_in_force(setting: NotationSetting, trained: ModelInfo | None) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cipr.core import Pair
 from cipr.core.chat import write_messages, write_tools
-from cipr.evaluator.selection import with_real_names
+from cipr.core.renaming import with_real_names
 from cipr.serving.server import prepare
 from cipr.serving.settings import Serving
 from cipr.transforms import Canonicalize

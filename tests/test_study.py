@@ -95,7 +95,7 @@ def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
     assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 2 + 2
 
 
-def test_the_chosen_settings_did_best_on_validation_and_are_the_defaults():
+def test_the_chosen_settings_did_best_on_validation_and_give_the_default_weight():
     runs = {run.name.removesuffix("_seed0"): run for run in ROOT.glob("study/results/validation/*")}
     comparison = compare(runs)
     original, twins = (
@@ -108,6 +108,4 @@ def test_the_chosen_settings_did_best_on_validation_and_are_the_defaults():
     assert chosen["MULTI"] == max(multi, key=twins.get)
     harmless = [run for run in cipr if original[run] >= original[chosen["MULTI"]] - 0.01]
     assert chosen["CIPR"] == max(harmless, key=twins.get)
-    defaults = Recipe(data="", model="")
-    settings = re.fullmatch(r"cipr_lr(.*)_kl(.*)", chosen["CIPR"]).groups()
-    assert (defaults.peak_rate, defaults.rescoring) == tuple(map(float, settings))
+    assert Recipe(data="", model="").rescoring == float(chosen["CIPR"].rpartition("_kl")[2])

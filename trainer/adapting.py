@@ -1,5 +1,7 @@
 """Which of a model's weights train, and what it keeps for the backward pass."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,11 +55,27 @@ def _add_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
         raise CiprError(f"cannot add LoRA: {error}") from None
 
 
-def checkpoint_layers(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise CiprError(f"{type(model).__name__} does not support gradient checkpointing")
-    model.activation_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # which only the reentrant kind needs, and which would undo freezing
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # which it goes by. Its dropout modules stay off
+class Recomputing:
+    """Gradient checkpointing, for every pass or for some."""
+
+    def __init__(self, model: PreTrainedModel, always: bool) -> None:
+        self._always, self._layers = always, []
+        if model.supports_gradient_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()  # only the reentrant kind needs it, and it undoes freezing
+            self._layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        elif always:
+            raise CiprError(f"{type(model).__name__} does not support gradient checkpointing")
+        self._switch(always)
+
+    @contextlib.contextmanager
+    def during(self, wanted: bool) -> Iterator[None]:
+        self._switch(wanted or self._always)
+        try:
+            yield
+        finally:
+            self._switch(self._always)
+
+    def _switch(self, on: bool) -> None:
+        for layer in self._layers:
+            layer.training = on  # which it goes by. Its dropout modules stay off

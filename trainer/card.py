@@ -32,7 +32,7 @@ def model_card(info: ModelInfo, validation: Sequence[Metrics]) -> str:
         "tags": ["tool-calling", "function-calling", "cipr", recipe["algorithm"]],
     } | ({} if base.is_dir() else {"base_model": recipe["model"]})
     settings = {"base model": base.name if base.is_dir() else recipe["model"], "steps": info.steps}
-    settings |= {key.replace("_", " "): recipe[key] for key in _SHOWN if recipe[key] is not None}
+    settings |= {key.replace("_", " "): recipe[key] for key in _SHOWN if recipe[key] or key == "seed"}
     settings |= {"notation": info.notation, "thinking": "on" if info.thinking else "off"}
     text = _BODY.format(
         names=_CANONICAL if info.canonicalize else "It was trained on the tools' own names.",

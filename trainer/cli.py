@@ -50,5 +50,5 @@ def _memory_advice(recipe: Recipe) -> str:
         tokens, length = f"{tokens} or --sampling-tokens", f"{length} or --max-new-tokens"
     return (
         f"Lower {tokens}, or use --gradient-checkpointing: --resume allows those. Otherwise lower {length}, "
-        "or use --lora-rank or FSDP. --batch-size makes no difference."
+        "or use LoRA or FSDP. --batch-size makes no difference."
     )

@@ -1,20 +1,20 @@
 """Choosing the pairs of a run, and the order in which it visits them."""
 
+import copy
 import itertools
-import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import pyarrow as pa
 
-from ..core.errors import CiprError
+from ..core.jsontext import Json
 from ..core.pairs import Pair
 from ..pipeline.store import Dataset
 from ..support.console import counted, progress
-from .encoding import Encoder, trained_turns
+from .encoding import trained_turns
+from .lengths import Size, only_turns
 from .processes import Processes
 
 
@@ -25,7 +25,9 @@ class Survey:
     dropped: Counter[str] = field(default_factory=Counter)  # by cause
     examples: dict[str, str] = field(default_factory=dict)  # a row's id for each cause
     graded_only: int = 0  # accept any call, and so have nothing to teach
+    long_turns: int = 0  # left out of pairs that keep their other turns
     turns_with_hidden_text: int = 0
+    calls: int = 0
     lengths: list[int] = field(default_factory=list)  # of each pair's longest turn, prompt included
     trained_tokens: list[int] = field(default_factory=list)
 
@@ -38,32 +40,14 @@ class Survey:
         parts += [
             f"{n:,} dropped, such as {self.examples[why]}: {why}" for why, n in self.dropped.most_common()
         ]
+        if self.long_turns:
+            parts.append(f"{counted(self.long_turns, 'turn')} of those pairs left out as too long")
         if self.graded_only:
             parts.append(f"{self.graded_only:,} with nothing to learn, as any call is right")
         return "; ".join(parts)
 
 
-class Size(NamedTuple):
-    longest_turn: int
-    trained_tokens: int
-    turns_with_hidden_text: int
-
-
 Measure = Callable[[Pair], Size | str]  # or why the pair cannot be used
-
-
-def size_of(pair: Pair, encoder: Encoder, max_length: int | None, prompts_only: bool) -> Size | str:
-    """Both sides count whatever the method, so that runs are compared on the same pairs."""
-    try:
-        canonical = encoder.encode(pair.canonical, decisions=False)
-        turns = canonical + encoder.encode(pair.perturbed, decisions=False)
-    except CiprError as error:
-        return str(error)
-    length = max((len(t.prompt) + (0 if prompts_only else len(t.completion)) for t in turns), default=0)
-    if max_length and length > max_length:
-        return f"longer than {max_length:,} tokens"
-    hidden = 0 if prompts_only else sum(not turn.is_whole for turn in canonical)
-    return Size(length, sum(turn.targets for turn in turns), hidden)
 
 
 class Pairs:
@@ -72,6 +56,7 @@ class Pairs:
     def __init__(self, dataset: Dataset, perturbations: Sequence[str], split: str) -> None:
         self._table = pa.concat_tables(dataset.mapped(name, split) for name in perturbations)
         self._rows = list(range(len(self._table)))
+        self._fitting: dict[int, list[int]] = {}  # the turns of each row that has lost some
         self.survey = Survey()
 
     def __len__(self) -> int:
@@ -80,6 +65,19 @@ class Pairs:
     def __iter__(self) -> Iterator[Pair]:
         return map(self._pair, self._rows)
 
+    @property
+    def samples(self) -> int:
+        return len(self._variants())
+
+    def set_aside(self, count: int) -> "Pairs":
+        """Take that many samples out, with all their variants. Every run takes the same."""
+        samples = self._variants()
+        taken = {row for rows in random.Random(0).sample(samples, min(count, len(samples))) for row in rows}
+        aside = copy.copy(self)
+        aside._rows, aside.survey = sorted(taken), Survey()
+        self._rows = [row for row in self._rows if row not in taken]
+        return aside
+
     def reasoning(self, processes: Processes) -> Counter[bool]:
         """How many reference turns have reasoning, and how many have none."""
         sides = (self._pair(row).canonical for row in processes.share(self._rows))
@@ -87,7 +85,7 @@ class Pairs:
         return sum(processes.gather(own), Counter[bool]())
 
     def keep_usable(self, measure: Measure, processes: Processes) -> None:
-        """Drop whole the pairs that are too long or that the template refuses."""
+        """Leave out the turns that are too long, and the pairs that the template refuses."""
         own, sizes = processes.share(self._rows), {}
         with progress("Measuring", len(own)) as advance:
             for row in own:
@@ -111,18 +109,24 @@ class Pairs:
         if not size.longest_turn:
             survey.graded_only += 1
             return False
+        if size.long_turns:
+            self._fitting[row] = size.fitting
+        survey.long_turns += size.long_turns
+        survey.calls += size.calls
         survey.lengths.append(size.longest_turn)
         survey.trained_tokens.append(size.trained_tokens)
         survey.turns_with_hidden_text += size.turns_with_hidden_text
         return True
 
-    def steps_per_epoch(self, batch_size: int) -> int:
-        return math.ceil(len(self._variants()) / batch_size)
-
     def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[list[Pair]]:
         """Without end. An epoch visits each sample once, and the next epoch takes its next variant."""
         for rows in itertools.islice(self._order(batch_size, seed), skip, None):
             yield list(map(self._pair, rows))
+
+    def visited(self, batch_size: int, seed: int, steps: int) -> Iterator[Json]:
+        """A row of each sample that so many batches hold."""
+        batches = itertools.islice(self._order(batch_size, seed), steps)
+        return map(self._row, itertools.islice(itertools.chain.from_iterable(batches), self.samples))
 
     def _order(self, batch_size: int, seed: int) -> Iterator[list[int]]:
         rng, samples = random.Random(seed), self._variants()
@@ -140,5 +144,12 @@ class Pairs:
             variants.setdefault(sample_ids[row], []).append(row)
         return list(variants.values())
 
+    def _row(self, row: int) -> Json:
+        (found,) = self._table.slice(row, 1).to_pylist()
+        return dict(found)
+
     def _pair(self, row: int) -> Pair:
-        return Pair.from_row(self._table.slice(row, 1).to_pylist()[0])
+        pair = Pair.from_row(self._row(row))
+        if turns := self._fitting.get(row):
+            return Pair(only_turns(pair.canonical, turns), only_turns(pair.perturbed, turns))
+        return pair

@@ -1,29 +1,24 @@
 """Datasets from the Hugging Face Hub, and models to it."""
 
 import re
-from pathlib import Path
+import tempfile
+from pathlib import Path, PureWindowsPath
 
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import hf_hub_download
+from msgspec import structs
 
+from ..core.errors import CiprError
 from ..pipeline.store import INDEX, Dataset
-from ..support.hub import explained
-from ..support.model_info import FILE
-from .output import METRICS, VALIDATION
+from ..support.files import json_bytes
+from ..support.hub import Branch, explained, is_written
+from ..support.model_info import FILE, SAMPLES, ModelInfo
+from ..support.urls import without_credentials
+from .ledger import LEDGER, WEIGHTS, WEIGHTS_INDEX, Ledger, weight_files
+from .output import CHECKPOINTS, ROLLOUTS, VALIDATION
+from .recipe import PLACES, Recipe
 
 _REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
-_WEIGHTS = "model*.safetensors*"
-_TOKENIZER = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja")
-# Only the model and its figures: rollouts quote the training data, and the folder may hold anything.
-_PUSHED = [
-    _WEIGHTS,
-    *_TOKENIZER,
-    "config.json",
-    "generation_config.json",
-    FILE,
-    "README.md",
-    METRICS,
-    VALIDATION,
-]
+_CARD = "README.md"
 
 
 def open_dataset(data: str) -> Dataset:
@@ -43,14 +38,59 @@ def open_dataset(data: str) -> Dataset:
     return Dataset(snapshot, fetch=lambda shard: download(shard, snapshot.name))
 
 
-def create_repository(repository: str) -> str:
-    """Before training, so that a missing token shows at once. A new repository is private."""
-    with explained(f"cannot push to {repository}"):
-        return HfApi().create_repo(repository, private=True, exist_ok=True).repo_id
+def check_target(recipe: Recipe) -> None:
+    """Before training, so that a missing token or a taken name shows at once."""
+    with explained(f"cannot push to {recipe.push_to_hub}"):
+        _replaceable(recipe, {})
 
 
-def push(folder: Path, repository: str) -> None:
-    with explained(f"the model is saved in {folder}, and --resume will push it again. This push failed"):
-        HfApi().upload_folder(
-            repo_id=repository, folder_path=folder, allow_patterns=_PUSHED, delete_patterns=_WEIGHTS
+def push(folder: Path, recipe: Recipe) -> str:
+    """Only the model and its figures: the rollouts and the samples' hashes tell of the training data."""
+    own = Ledger(folder)
+    withheld = {ROLLOUTS, SAMPLES, *own.under("tensorboard"), *own.under(CHECKPOINTS)}
+    files = {file: folder / file for file in own.files - withheld if (folder / file).is_file()}
+    failed = f"the model is saved in {folder}, and --resume will push it again. This push failed"
+    with tempfile.TemporaryDirectory() as temporary, explained(failed):
+        stage = Path(temporary)
+        (stage / FILE).write_bytes(json_bytes(_without_paths(ModelInfo.require(folder))))
+        Ledger(stage).adopt(files)
+        files |= {name: stage / name for name in (FILE, LEDGER)}
+        branch, replaced = _replaceable(recipe, files)
+        branch.commit(files, replaced, "Add a model trained with cipr-train")
+    return branch.repo
+
+
+def _replaceable(recipe: Recipe, new: dict[str, Path]) -> tuple[Branch, set[str]]:
+    """The repository, and the files of an earlier push. Any other file there is someone else's."""
+    branch = Branch(str(recipe.push_to_hub), "model", public=recipe.public)
+    with tempfile.TemporaryDirectory() as temporary:
+        there = Path(temporary)
+        branch.download((FILE, _CARD, LEDGER, WEIGHTS_INDEX), there)
+        if FILE not in branch.files:
+            taken = branch.files & ({"config.json", WEIGHTS, WEIGHTS_INDEX, *new} - {_CARD})
+            if taken or is_written(there / _CARD):
+                raise CiprError(
+                    f"nothing was sent, since {branch.repo} has a {min(taken, default=_CARD)} that cipr did "
+                    "not write: remove it there, or choose another name"
+                )
+            return branch, set()
+        is_same = all(
+            name in new and name in branch.files and new[name].read_bytes() == (there / name).read_bytes()
+            for name in (FILE, _CARD)
         )
+        if not (is_same or recipe.overwrite):
+            raise CiprError(
+                f"nothing was sent, since {branch.repo} holds another model, or a card that was edited "
+                "there: pass --resume --overwrite to replace it"
+            )
+        # Release 0.1 pushed no list.
+        return branch, Ledger(there).files | {WEIGHTS, VALIDATION, *weight_files(there / WEIGHTS_INDEX)}
+
+
+def _without_paths(info: ModelInfo) -> ModelInfo:
+    def shown(place: str) -> str:
+        # That class splits at either slash.
+        return place if _REPO.fullmatch(place) else PureWindowsPath(without_credentials(place)).name
+
+    places = {key: shown(info.recipe[key]) for key in PLACES if info.recipe.get(key)}
+    return structs.replace(info, recipe=info.recipe | places)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,14 +11,13 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..core.errors import CiprError
 from ..support.console import inform
-from .adapting import checkpoint_layers, choose_weights
+from .adapting import Recomputing, choose_weights
 from .passes import row_losses
-from .policy import Policy, uses_bf16
+from .policy import Policy
 from .preparation import Preparation
 from .pretrained import load
 from .processes import Processes, idle_pass, local, whole
 from .reading import Layout
-from .recipe import Recipe
 from .work import Metrics, Update, Work, micro_batches
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -31,10 +29,11 @@ class Learner:
     The model stays in evaluation mode, since dropout would count as disagreement between the sides.
     """
 
-    def __init__(self, recipe: Recipe, prepared: Preparation, processes: Processes) -> None:
+    def __init__(self, prepared: Preparation, processes: Processes) -> None:
+        recipe = prepared.recipe
         self.recipe, self.processes, self._prepared = recipe, processes, prepared
         device = processes.device
-        self._bf16 = uses_bf16(recipe.precision, device)
+        self._bf16 = recipe.precision == "bf16"
         self.micro_batch_tokens = recipe.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
 
         # Frozen float32 weights would be cast again in every pass. A sharded model may not fit on one device.
@@ -42,8 +41,10 @@ class Learner:
         dtype = torch.bfloat16 if is_halved else torch.float32
         self.policy = self._load_policy(dtype, torch.device("cpu") if processes.are_sharded else device)
         self._lora = choose_weights(self.policy.model, recipe)
-        if recipe.gradient_checkpointing:
-            checkpoint_layers(self.policy.model)
+        for module in self.policy.model.modules():
+            if self._bf16 and hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = False  # LoRA's cast to float32, which autocast undoes
+        self._recompute = Recomputing(self.policy.model, always=recipe.gradient_checkpointing)
         processes.distribute(self.policy.model, self._bf16)
         self.policy.choose_pass.in_one_call = processes.are_sharded
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
@@ -51,24 +52,25 @@ class Learner:
             self.parameters.values(), weight_decay=recipe.weight_decay, fused=device.type in ("cuda", "cpu")
         )
         trained = sum(parameter.numel() for parameter in self.parameters.values())
-        precision = "bf16" if self._bf16 else "fp32"
-        inform(f"Training {trained:,} parameters on {device} in {precision}{_spread(processes)}.")
+        inform(f"Training {trained:,} parameters on {device} in {recipe.precision}{_spread(processes)}.")
         inform(f"Readout: {self.policy.choose_pass}.")
 
     def accumulate(self, update: Update) -> Metrics:
         """Compute the update's gradient, clipped. The metrics are those of all processes."""
         totals, tokens = Counter({"loss": 0.0} | update.metrics), self.policy.tokens_read
         for works in self.processes.in_step(micro_batches(update.works, self.micro_batch_tokens)):
-            totals.update(self._backward(works or [], update))
+            layout = Layout(works or [])
+            # A side is never cut, so one far past the budget would take memory without bound.
+            with self._recompute.during(len(layout.tree) > 1.5 * self.micro_batch_tokens):
+                totals.update(self._backward(layout, works or [], update))
         parameters = list(self.parameters.values())
         self.processes.sum_gradients(parameters)
         norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm)).item()
         totals["tokens"] = self.policy.tokens_read - tokens
         return self.processes.total(totals) | {"grad_norm": norm}
 
-    def _backward(self, works: list[Work], update: Update) -> Metrics:
+    def _backward(self, layout: Layout, works: list[Work], update: Update) -> Metrics:
         """With no works, this process only keeps in step with the others."""
-        layout = Layout(works)
         repeats = self.policy.choose_pass.repeats_past(layout.tree, self.micro_batch_tokens)
         if self.processes.any_in_step(repeats):
             return self._backward_by_rows(layout, works, update)
@@ -178,12 +180,3 @@ def _score(layout: Layout, logits: Tensor, works: list[Work], update: Update) ->
         metrics.update(own)
     total = torch.stack(losses).sum()
     return total, {**metrics, "loss": total.item()}
-
-
-def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    """At a step counted from 1. A decay would reach zero one step after the last."""
-    if step <= recipe.warmup_steps:
-        return recipe.peak_rate * step / recipe.warmup_steps
-    done = (step - recipe.warmup_steps - 1) / (steps - recipe.warmup_steps)
-    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return recipe.peak_rate * factors[recipe.schedule]

@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
+import msgspec
 from accelerate.utils import set_seed
 
 from ..core.errors import CiprError
@@ -18,17 +20,18 @@ from . import hub, tracking
 from .checkpoints import Checkpoints, noting_sigterm
 from .groups import seeded
 from .grpo import Grpo
-from .learner import Learner, learning_rate
+from .learner import Learner
 from .losses import load_divergence
-from .output import CHECKPOINTS, METRICS, ROLLOUTS, VALIDATION, RunFolder, complete_replacing, read_log
-from .preparation import Preparation, check_enough_remains, prepare
+from .output import METRICS, ROLLOUTS, VALIDATION, RunFolder, complete_replacing, read_log
+from .preparation import Preparation, check_trainable, prepare
 from .processes import Processes
-from .recipe import Recipe, check_unchanged, checked
+from .recipe import Recipe, checked
+from .resuming import Identity
 from .rewards import load_reward
 from .sampling import load_sampler
-from .snapshot import Snapshot
 from .supervised import Supervised
 from .validation import validate
+from .watchdog import Watchdog
 from .work import Metrics, Objective
 
 
@@ -51,42 +54,38 @@ class Result:
 
 def train(recipe: Recipe) -> Result:
     """Train as the recipe says, and save the model with its metrics."""
-    recipe, processes = checked(recipe), Processes()
+    processes = Processes()
     if not processes.is_main:
         silence()
+    recipe = checked(recipe)
     if recipe.out and processes.is_main:
         complete_replacing(Path(recipe.out))
     processes.wait()
     folder = RunFolder(recipe, processes.is_main)
     objective = _objective(recipe, folder)
     tracking.check_installed(recipe)
-    prepared = prepare(recipe, processes)
-    training = prepared.training
-    check_enough_remains(training, recipe)
-    per_epoch = training.steps_per_epoch(recipe.batch_size)
-    steps = min(filter(None, (recipe.max_steps, (recipe.epochs or 0) * per_epoch)), default=per_epoch)
-    repository = (
-        hub.create_repository(recipe.push_to_hub) if recipe.push_to_hub and processes.is_main else None
-    )
+    checkpoints = Checkpoints(folder, recipe, processes)
+    prepared, identity, done = _find_start(recipe, folder, checkpoints, processes)
+    training, steps = prepared.training, prepared.plan.steps
+    pushes = recipe.push_to_hub and processes.is_main
 
-    if _is_done(folder, recipe, prepared, steps):
+    if done == steps:
         inform(f"{folder.path} holds this run already.")
-        folder.working = folder.path  # what a failed replacement left must not take its place
     else:
-        checkpoints = Checkpoints(folder.working, recipe, prepared.dataset.hash, processes)
-        done = checkpoints.latest()
-        learner = Learner(recipe, prepared, processes)
+        if pushes:
+            hub.check_target(recipe)
+        inform(f"In force: {prepared.plan}.")
+        learner = Learner(prepared, processes)
         if done:
             checkpoints.load(learner, done)
             inform(f"Resuming after step {done:,}.")
         processes.wait()  # all have looked at the folder before it changes
         folder.start(done)
-        with tracking.tracked(recipe, folder.working) as track:
-            _Run(learner, objective(learner), prepared, folder, checkpoints, track, steps).go_on(done)
-    folder.finish()
-    if repository:
-        hub.push(folder.path, repository)
-        inform(f"Pushed to {repository}.")
+        with tracking.tracked(prepared.recipe, folder) as track:
+            _Run(learner, objective(learner), prepared, identity, folder, checkpoints, track).go_on(done)
+        folder.finish()
+    if pushes:
+        inform(f"Pushed to {hub.push(folder.path, recipe)}.")
     validation = read_log(folder.path / VALIDATION)
     return Result(str(folder.path), steps, len(training), dict(training.survey.dropped), validation)
 
@@ -100,22 +99,33 @@ def _objective(recipe: Recipe, folder: RunFolder) -> Callable[[Learner], Objecti
     return lambda learner: Grpo(learner, divergence, reward, sampler, functools.partial(folder.log, ROLLOUTS))
 
 
-def _is_done(folder: RunFolder, recipe: Recipe, prepared: Preparation, steps: int) -> bool:
-    """Whether `--resume` finds its own finished model. With `--overwrite` too, any other is replaced."""
-    if not (recipe.resume and folder.earlier) or any(folder.working.glob(f"{CHECKPOINTS}/step-*")):
-        return False
-    try:
-        earlier = folder.earlier
-        check_unchanged(str(folder.path), earlier.recipe, earlier.dataset_hash, recipe, prepared.dataset.hash)
-        if earlier.steps != steps:
-            raise CiprError(
-                f"{folder.path} holds a run that failed after step {earlier.steps}: pass --overwrite"
-            )
-    except CiprError:
-        if recipe.overwrite:
-            return False
-        raise
-    return True
+def _find_start(
+    recipe: Recipe, folder: RunFolder, checkpoints: Checkpoints, processes: Processes
+) -> tuple[Preparation, Identity, int]:
+    """With the steps that are done: a checkpoint's, or all if `--resume` finds its own finished model."""
+
+    def prepared_after(earlier: Identity | None) -> tuple[Preparation, Identity]:
+        prepared = prepare(earlier.continued_by(recipe) if earlier else recipe, processes)
+        check_trainable(prepared.training, recipe)
+        return prepared, Identity.of(recipe, prepared.recipe, prepared.dataset.hash)
+
+    if checkpoint := checkpoints.latest():
+        earlier = checkpoint.migrated(processes.device)
+        prepared, identity = prepared_after(earlier)
+        earlier.check_same(identity, checkpoints.place(checkpoint.step))
+        return prepared, identity, checkpoint.step
+    if recipe.resume and folder.earlier:
+        earlier = msgspec.convert(folder.earlier, Identity, from_attributes=True).migrated(processes.device)
+        prepared, identity = prepared_after(earlier)
+        try:
+            earlier.check_same(identity, folder.path)
+            if (done := folder.earlier.steps) != prepared.plan.steps:
+                raise CiprError(f"{folder.path} holds a run that failed after step {done}: pass --overwrite")
+            return prepared, identity, done
+        except CiprError:
+            if not recipe.overwrite:
+                raise
+    return *prepared_after(None), 0
 
 
 @dataclass
@@ -123,22 +133,20 @@ class _Run:
     learner: Learner
     objective: Objective
     prepared: Preparation
+    identity: Identity
     folder: RunFolder
     checkpoints: Checkpoints
     track: Callable[[Metrics, int], None]
-    steps: int
-
-    def __post_init__(self) -> None:
-        self._last_good = Snapshot(list(self.learner.parameters.values()))
 
     def go_on(self, done: int) -> None:
-        recipe, processes = self.learner.recipe, self.learner.processes
-        batches = self.prepared.training.batches(recipe.batch_size, recipe.seed, skip=done)
-        with noting_sigterm() as sigterm, progress("Training", self.steps) as advance:
+        recipe, plan, processes = self.prepared.recipe, self.prepared.plan, self.learner.processes
+        batches = functools.partial(self.prepared.training.batches, plan.batch_size, recipe.seed, skip=done)
+        self._watchdog = Watchdog(self.learner, next(batches()), done)
+        if not done:
+            self._validate(0)
+        with noting_sigterm() as sigterm, progress("Training", plan.steps) as advance:
             advance(done)
-            if not done:
-                self._validate(0)
-            for step, batch in enumerate(itertools.islice(batches, self.steps - done), done + 1):
+            for step, batch in enumerate(itertools.islice(batches(), plan.steps - done), done + 1):
                 metrics = self._step(step, batch)
                 self.folder.log(METRICS, {"step": step} | metrics)
                 self.track(metrics, step)
@@ -147,58 +155,54 @@ class _Run:
                         f"{key} {metrics[key]:.4f}" for key in ("loss", "reward") if key in metrics
                     )
                 )
-                if step == self.steps:
-                    break
-                if recipe.validate_every and step % recipe.validate_every == 0:
+                is_last, must_stop = step == plan.steps, any(processes.gather(sigterm.is_set()))
+                must_save = must_stop or self.checkpoints.is_due(step)
+                is_checked = is_last or must_save or self._watchdog.is_due(step)
+                if is_checked and (fault := self._watchdog.check(step, metrics)):
+                    self._give_up(step, fault)
+                if is_last or (recipe.validate_every and step % recipe.validate_every == 0):
                     self._validate(step)
-                must_stop = any(processes.gather(sigterm.is_set()))
-                if must_stop or self.checkpoints.is_due(step):
-                    self.checkpoints.save(self.learner, step)
-                if must_stop:
-                    raise CiprError(
-                        f"stopped by SIGTERM, with a checkpoint after step {step}: --resume goes on"
-                    )
-
-            # No later step will show whether the last update did harm.
-            self._require_finite(self.steps, validate(self.learner.policy, batch[:1], processes)["loss"])
-            self._validate(self.steps)
-            self._save(self.steps)
+                if must_save and not is_last:
+                    self.checkpoints.save(self.learner, self.identity, step)
+                    if must_stop:
+                        raise CiprError(
+                            f"stopped by SIGTERM, with a checkpoint after step {step}: --resume goes on"
+                        )
+            self._save(plan.steps)
 
     def _step(self, step: int, batch: Sequence[Pair]) -> Metrics:
         started, totals, updates = time.perf_counter(), Counter[str](), 0
         seed = seeded(self.learner.recipe.seed, step, self.learner.processes.rank)
         set_seed(seed % 2**32)  # for a user's own functions
-        rate = learning_rate(self.learner.recipe, step, self.steps)
-        for updates, update in enumerate(self.objective.updates(batch, step), 1):
+        rate = self.prepared.plan.rate_at(step)
+        for update in self.objective.updates(batch, step):
             metrics = self.learner.accumulate(update)
-            self._require_finite(step, metrics["loss"], metrics["grad_norm"])
-            if updates == 1:
-                self._last_good.offer(step - 1)
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                self._give_up(step, "the loss or its gradient is not finite")
             self.learner.apply(rate)
             totals.update(metrics)
+            updates += 1
         means = {key: totals[key] / updates for key in ("loss", "grad_norm")}
         return {**totals, **means, "learning_rate": rate, "seconds": time.perf_counter() - started}
 
     def _validate(self, step: int) -> None:
         if self.prepared.validation:
             metrics = validate(self.learner.policy, self.prepared.validation, self.learner.processes)
-            self._require_finite(step, metrics["loss"])
+            if not math.isfinite(metrics["loss"]):
+                self._give_up(step, "the validation loss is not finite")
             self.folder.log(VALIDATION, {"step": step} | metrics)
             self.track({f"validation/{key}": value for key, value in metrics.items()}, step)
 
-    def _require_finite(self, step: int, *values: float) -> None:
-        if all(map(math.isfinite, values)):
-            return
-        if self._last_good.step is None:
-            raise CiprError(f"the loss or its gradient is not finite at step {step}, the first of this run")
-        self._last_good.restore()
-        self._save(self._last_good.step)
+    def _give_up(self, step: int, fault: str) -> NoReturn:
+        self._watchdog.go_back()
+        self._save(good := self._watchdog.good_step)
         raise CiprError(
-            f"the loss or its gradient is not finite at step {step}. {self.folder.working} holds the last "
-            f"good state, from after step {self._last_good.step}. Try a lower --learning-rate."
+            f"training diverged by step {step}: {fault}. {self.folder.working} holds the last good state, "
+            f"from after step {good}. Try a --learning-rate below {self.prepared.plan.learning_rate:g}."
         )
 
     def _save(self, step: int) -> None:
-        info = self.prepared.model_info(self.learner.recipe, step)
-        self.folder.save(self.learner.finished_model(), self.learner.policy, info)
+        if (model := self.learner.finished_model()) is not None:
+            info, samples = self.prepared.model_info(self.identity, step), self.prepared.trained_samples(step)
+            self.folder.save(model, self.learner.policy, info, samples)
         self.learner.processes.wait()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,20 @@ from transformers import PreTrainedModel
 from ..core.errors import CiprError
 from ..core.jsontext import Json
 from ..support.files import write_json, write_whole
-from ..support.model_info import FILE, ModelInfo
+from ..support.model_info import SAMPLES, ModelInfo, TrainedSamples
 from .card import model_card
+from .ledger import LEDGER, Ledger
 from .policy import Policy
 from .recipe import Recipe
 
 METRICS, VALIDATION, ROLLOUTS = "metrics.jsonl", "validation.jsonl", "rollouts.jsonl"
 CHECKPOINTS = "checkpoints"
-TRACKERS = ("tensorboard", "wandb")
-_MARKER, _UNFINISHED, _MOVING = ".cipr-run", "unfinished", ".moving.json"
+_UNFINISHED, _MOVING = "unfinished", ".moving.json"
+# A call repeats its tool's label, token for token.
+_AGAINST_REPEATING = (
+    *("repetition_penalty", "encoder_repetition_penalty"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+)
 
 
 class RunFolder:
@@ -33,7 +37,7 @@ class RunFolder:
         if not recipe.out:
             raise CiprError("--out is missing: give it as a flag, or as `out` in a recipe")
         self.path = self.working = Path(recipe.out)
-        self._is_main = is_main
+        self.is_main = is_main
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir():
             raise CiprError(f"{nearest} is a file: choose a folder for --out")
@@ -44,65 +48,67 @@ class RunFolder:
                     f"{self.path} holds a trained model: choose another --out, or pass --overwrite"
                 )
             self.working = self.path / _UNFINISHED
-        elif any(self.path.glob("*")) and not (self.path / _MARKER).exists():
+        elif any(self.path.glob("*")) and not (self.path / LEDGER).exists():
             raise CiprError(
                 f"{self.path} holds files that cipr-train did not write: choose a new or empty folder"
             )
+        self.ledger = Ledger(self.working)
 
     def start(self, after_step: int) -> None:
         """What was logged past that step will be logged again."""
-        if not self._is_main:
+        if not self.is_main:
             return
-        self.working.mkdir(parents=True, exist_ok=True)
-        (self.path / _MARKER).touch()
-        if not after_step:
-            for folder in (CHECKPOINTS, *TRACKERS):
-                shutil.rmtree(self.working / folder, ignore_errors=True)
-        for file in (METRICS, VALIDATION, ROLLOUTS):
-            if kept := [
-                each for each in read_log(self.working / file) if after_step and each["step"] <= after_step
-            ]:
-                write_whole(self.working / file, "".join(map(_line, kept)).encode())
-            else:
-                (self.working / file).unlink(missing_ok=True)
+        self.ledger.remove(() if after_step else self.ledger.files)
+        for file in self.ledger.files & {METRICS, VALIDATION, ROLLOUTS}:
+            kept = (each for each in read_log(self.working / file) if each["step"] <= after_step)
+            write_whole(self.working / file, "".join(map(_line, kept)).encode())
 
     def log(self, file: str, record: Json) -> None:
-        if self._is_main:
+        if self.is_main:
+            self.ledger.claim(file)
             with (self.working / file).open("a", encoding="utf-8") as lines:
                 lines.write(_line(record))
 
-    def save(self, model: PreTrainedModel | None, policy: Policy, info: ModelInfo) -> None:
-        if model is None:
-            return
+    def save(self, model: PreTrainedModel, policy: Policy, info: ModelInfo, samples: TrainedSamples) -> None:
         # A base model's `generate` would run past the token that now ends its turns.
         model.generation_config.eos_token_id = policy.stop_tokens
+        for setting in _AGAINST_REPEATING:
+            setattr(model.generation_config, setting, None)
         with tempfile.TemporaryDirectory(dir=self.working, prefix=".") as temporary:
-            model.save_pretrained(temporary)
-            policy.tokenizer.save_pretrained(temporary)
+            stage = Path(temporary)
+            model.save_pretrained(stage)
+            policy.tokenizer.save_pretrained(stage)
             card = model_card(info, read_log(self.working / VALIDATION))
-            (Path(temporary) / "README.md").write_text(card, encoding="utf-8")
-            info.write(Path(temporary))
-            _move_model(Path(temporary), self.working, _files(Path(temporary)))
+            (stage / "README.md").write_text(card, encoding="utf-8")
+            info.write(stage)
+            write_json(stage / SAMPLES, samples)
+            self.ledger.take(
+                stage, [p.relative_to(stage).as_posix() for p in stage.rglob("*") if p.is_file()]
+            )
 
     def finish(self) -> None:
-        if not self._is_main:
-            return
-        if self.working != self.path and (self.working / FILE).is_file():
-            write_json(self.working / _MOVING, _files(self.working))
+        """After `save`."""
+        checkpoints = self.ledger.under(CHECKPOINTS)
+        if self.is_main and self.working == self.path:
+            self.ledger.remove(checkpoints)
+        elif self.is_main:
+            write_json(self.working / _MOVING, sorted(self.ledger.files - checkpoints))
             complete_replacing(self.path)
-        shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
 
 
 def complete_replacing(folder: Path) -> None:
     """Put a finished run in the earlier model's place. After a kill, this takes it up where it stopped."""
     working = folder / _UNFINISHED
-    if (working / _MOVING).is_file():
-        files = json.loads((working / _MOVING).read_bytes())
-        for old in (folder / VALIDATION, folder / ROLLOUTS, *folder.glob("tensorboard/*")):
-            if old.relative_to(folder).as_posix() not in files:
-                old.unlink(missing_ok=True)
-        _move_model(working, folder, files)
-        shutil.rmtree(working)
+    if not (working / _MOVING).is_file():
+        return
+    files, ledger, left = json.loads((working / _MOVING).read_bytes()), Ledger(folder), Ledger(working)
+    ledger.take(working, files)
+    ledger.remove(ledger.files.difference(files))
+    left.remove(left.files)
+    for file in (LEDGER, _MOVING):
+        (working / file).unlink()
+    with contextlib.suppress(OSError):  # someone else's file is in it
+        working.rmdir()
 
 
 def read_log(path: Path) -> list[Any]:
@@ -116,19 +122,3 @@ def read_log(path: Path) -> list[Any]:
 
 def _line(record: Json) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
-
-
-def _files(folder: Path) -> list[str]:
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return [path.as_posix() for path in paths if path.parts[0] != CHECKPOINTS and path.parts[0][0] != "."]
-
-
-def _move_model(source: Path, target: Path, files: list[str]) -> None:
-    """`cipr.json` arrives last. Old weights may have been sharded differently."""
-    for file in sorted(files, key=lambda file: file == FILE):
-        if (source / file).is_file():
-            (target / file).parent.mkdir(parents=True, exist_ok=True)
-            (source / file).replace(target / file)
-    for old in target.glob("model*.safetensors*"):
-        if old.name not in files:
-            old.unlink()

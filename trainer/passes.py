@@ -139,19 +139,20 @@ def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
     tree.add(range(10, 15))
     wanted = range(len(tree))
     weight = next((p for p in model.parameters() if p.requires_grad and p.ndim == 1), None)
-    tolerance = 5e-3 if model.dtype in (torch.float32, torch.float64) else 0.25
+    # Rounding to bf16 moves single values far, but their norm by under 3%. A leak moves it by 20% and more.
+    tolerance = 1e-3 if model.dtype in (torch.float32, torch.float64) else 0.08
 
     def outputs(run: Pass) -> list[Tensor]:
         logits = run(model, tree, wanted).float()
         gradient = torch.autograd.grad(logits.square().mean(), weight) if weight is not None else ()
-        return [logits.detach(), *gradient]
+        return [logits.detach(), *(part.float() for part in gradient)]
 
     was_training = model.training
     try:
         model.eval()
         with torch.enable_grad():
             pairs = zip(outputs(candidate), outputs(rows_pass), strict=True)
-        return all((got - true).abs().max() <= tolerance * true.square().mean().sqrt() for got, true in pairs)
+        return all((got - true).norm() <= tolerance * true.norm() for got, true in pairs)
     except Exception:  # each model refuses a mask or a cache in its own way
         return False
     finally:

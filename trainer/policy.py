@@ -1,6 +1,7 @@
 """A model together with the way it is prompted, and what can be read from it."""
 
 import functools
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -17,6 +18,10 @@ from .passes import PassChooser
 from .pretrained import load, model_info
 from .prompts import Prompter
 from .reading import Layout, Readable, Reading
+
+# On a CPU, bf16 products keep a kernel for each of the last 1,024 shapes, which comes to gigabytes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 class Policy:
@@ -87,6 +92,8 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     """`auto` takes it where the hardware has it: emulated, it is slower than float32."""
     if precision != "auto":
         return precision == "bf16"
+    if device.type == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 

@@ -3,28 +3,34 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
-import msgspec
+from msgspec import structs
 from transformers import AutoTokenizer
 
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
 from ..support.console import counted, inform, warn
-from ..support.model_info import ModelInfo
+from ..support.model_info import ModelInfo, TrainedSamples
 from ..transforms import Canonicalize
-from .data import Pairs, size_of
+from .data import Pairs
+from .defaults import Plan, make_plan
 from .encoding import Encoder
 from .hub import open_dataset
-from .pretrained import context_length, load, model_info
+from .lengths import size_of
+from .pretrained import context_length, load, model_info, model_size
 from .processes import Processes
 from .prompts import Prompter
 from .recipe import Recipe
+from .resuming import Identity
 
 _BRANCH_TOKENS = 64  # of the context, kept for the calls that the readout tries
 
 
 @dataclass(frozen=True)
 class Preparation:
+    recipe: Recipe  # with nothing left open
+    plan: Plan
     dataset: Dataset
     canonicalize: Canonicalize | None
     notation: str
@@ -32,7 +38,7 @@ class Preparation:
     training: Pairs
     validation: Pairs | None
 
-    def model_info(self, recipe: Recipe, steps: int) -> ModelInfo:
+    def model_info(self, identity: Identity, steps: int) -> ModelInfo:
         prompter = self.encoder.prompter
         return ModelInfo(
             notation=prompter.syntax.name,
@@ -40,10 +46,16 @@ class Preparation:
             thinking=prompter.thinking,
             one_system_message=prompter.template.takes_one_system_message,
             canonicalize=self.canonicalize,
-            dataset_hash=self.dataset.hash,
             steps=steps,
-            recipe=msgspec.to_builtins(recipe),
+            **structs.asdict(identity),
         )
+
+    def trained_samples(self, steps: int) -> TrainedSamples:
+        """With those of the model that the run began from."""
+        earlier = TrainedSamples.read(Path(self.recipe.model))
+        rows = self.training.visited(self.plan.batch_size, self.recipe.seed, steps)
+        known = set(earlier.fingerprints if earlier else ()).union(*map(self.dataset.fingerprints, rows))
+        return TrainedSamples(fingerprints=sorted(known))
 
 
 def prepare(recipe: Recipe, processes: Processes) -> Preparation:
@@ -51,6 +63,13 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
     perturbations = _perturbations(dataset, recipe)
     training = Pairs(dataset, perturbations, recipe.split)
     validation = _validation_pairs(dataset, perturbations, recipe)
+    hold_out = recipe.hold_out
+    if hold_out is None:
+        hold_out = 0 if validation else min(recipe.validation_size, training.samples // 10)
+    if hold_out:
+        held = training.set_aside(hold_out)
+        validation = validation or (held if recipe.validation_size else None)
+        inform(f"Holding {counted(hold_out, 'sample')} out of training. --hold-out 0 trains on all.")
     options = [dataset.config(name).canonicalize for name in perturbations]
     if len(set(options)) > 1:
         warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
@@ -79,17 +98,24 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
     if validation:
         validation.keep_some(measure, recipe.validation_size)
         inform(f"Validating on {validation.survey}.")
-    return Preparation(dataset, options[0], notation, encoder, training, validation or None)
-
-
-def check_enough_remains(training: Pairs, recipe: Recipe) -> None:
-    survey = training.survey
     if not training:
-        raise CiprError(f"no trainable token is left in the split {recipe.split!r} ({survey})")
+        raise CiprError(f"no trainable token is left in the split {recipe.split!r} ({training.survey})")
+    plan = make_plan(recipe, model_size(recipe.model), training.samples, processes)
+    recipe = structs.replace(plan.written_into(recipe), hold_out=hold_out)
+    return Preparation(recipe, plan, dataset, options[0], notation, encoder, training, validation or None)
+
+
+def check_trainable(training: Pairs, recipe: Recipe) -> None:
+    survey = training.survey
     if (share := survey.dropped.total() / (survey.pairs - survey.graded_only)) > recipe.max_dropped:
         raise CiprError(
             f"{share:.1%} of the pairs would be dropped, and --max-dropped allows {recipe.max_dropped:.1%} "
             f"({survey}). Raise that, or --max-length for long pairs, or set a --notation for refused ones."
+        )
+    if not survey.calls:
+        raise CiprError(
+            f"no turn to train on calls a tool, so the model would learn never to ({survey}). "
+            f"See how the records were read: cipr-data show {recipe.data}"
         )
 
 

@@ -3,9 +3,10 @@
 import hashlib
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.hub import cached_file
 
 from ..core.errors import CiprError
@@ -37,6 +38,22 @@ def identify(model: str) -> str:
 
 def context_length(name: str | Path) -> int | None:
     return getattr(load(AutoConfig, name).get_text_config(), "max_position_embeddings", None)
+
+
+class ModelSize(NamedTuple):
+    parameters: int
+    layers: int
+
+
+def model_size(name: str | Path) -> ModelSize:
+    """Without loading any weights."""
+    config = load(AutoConfig, name)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError:
+        raise CiprError(f"{name} is a {config.model_type} model, and not a causal language model") from None
+    return ModelSize(model.num_parameters(), config.get_text_config().num_hidden_layers)
 
 
 def model_info(name: str | Path) -> ModelInfo | None:

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import CiprError
-from ..support.console import warn
+from ..support.console import inform, warn
 from .encoding import Encoder, Turn
+from .lengths import only_turns
 from .losses import load_divergence
 from .output import RunFolder
-from .preparation import check_enough_remains, prepare
+from .preparation import check_trainable, prepare
 from .processes import Processes
-from .recipe import Recipe
+from .recipe import Recipe, checked
 from .vocabulary import shared_length
 
+_TURNS_SHOWN = 8
 _LEGEND = "⟦trained tokens⟧   ◆ decides whether to call   ◇ decides which tool"
 
 
@@ -36,18 +38,18 @@ class Preview:
 
 def preview(recipe: Recipe) -> Preview:
     load_divergence(recipe.divergence)
-    prepared = prepare(recipe, Processes())
+    prepared = prepare(checked(recipe), Processes())
+    inform(f"In force: {prepared.plan}.")
     training, encoder = prepared.training, prepared.encoder
     try:
-        check_enough_remains(training, recipe)
+        check_trainable(training, recipe)
         if recipe.out:
             RunFolder(recipe)
     except CiprError as error:
-        if not training:
-            raise
         warn(f"a real run would stop: {error}")
     pair, survey = next(iter(training)), training.survey
-    sides = dict(zip(("canonical", "perturbed"), recipe.sides(pair), strict=False))
+    shown = (only_turns(side, range(_TURNS_SHOWN)) for side in recipe.sides(pair))
+    sides = dict(zip(("canonical", "perturbed"), shown, strict=False))
     return Preview(
         {name: _marked(encoder, encoder.encode(side, decisions=True)) for name, side in sides.items()},
         len(training),

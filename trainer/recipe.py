@@ -9,33 +9,35 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from ..core.errors import CiprError
-from ..core.jsontext import Json, dumps
 from ..core.pairs import Pair
 from ..core.records import Sample
+from ..support.console import warn
 from ..support.files import expand_home
 from ..support.flags import Count, about
 from ..support.model_info import NotationSetting, ThinkingSetting
-from ..support.settings import COMMAND_LINE, Setting
+from ..support.settings import COMMAND_LINE, Setting, as_flag
 
 Method = Literal["standard", "multi", "cipr"]
+Schedule = Literal["constant", "linear", "cosine"]
 
 _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
-# By algorithm. The supervised ones are the study's, which has a model of 135M parameters.
-_LEARNING_RATE = {"sft": 4e-4, "grpo": 2e-5}
+_Whole = Annotated[int, Meta(ge=0)]
 _RESCORING_WEIGHT = {"sft": 0.1, "grpo": 0.02}
+PLACES = ("data", "out", "model", "divergence", "reward", "sampler")  # the keys that may hold a path
 _NEEDED = ("data", "model")
-_FREE_TO_CHANGE = frozenset(
-    {"data", "out", "overwrite", "resume", "gradient_checkpointing", "micro_batch_tokens", "sampling_tokens"}
-    | {"log_rollouts", "validate_every", "checkpoint_every", "report_to", "push_to_hub"}
-    | {"validation_size", "validation_split"}
+_OF_GRPO = (
+    *("reward", "twin_penalty", "group_size", "minibatch_size", "max_new_tokens", "temperature", "clip"),
+    *("entropy_weight", "reference_weight", "sampler", "sampling_tokens", "log_rollouts"),
 )
+_OF_CIPR = ("rescoring_weight", "divergence")
+_OF_CIPR_IN_GRPO = ("rollout_weight", "rollout_sample", "rescoring_sample", "rescore_arguments")
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
     data: Annotated[str, about("A folder that cipr-data built, or such a dataset on the Hub.")]
     model: Annotated[str, about("A causal language model: a name on the Hub, or a folder.")]
     out: Annotated[str | None, about("Where to save the model and its metrics.")] = None
-    overwrite: Annotated[bool, about("Replace a model that an earlier run saved there.")] = False
+    overwrite: Annotated[bool, about("Replace the model that an earlier run saved, or pushed.")] = False
     resume: Annotated[bool, about("Go on from the checkpoint there, if there is one.")] = False
 
     algorithm: Annotated[Literal["sft", "grpo"], about("Learn from the references, or from rewards.")] = "sft"
@@ -47,27 +49,33 @@ class Recipe(Struct, frozen=True, kw_only=True):
     split: Annotated[str, about("The split to train on.")] = "train"
     notation: Annotated[NotationSetting, about("How tools and calls are written.")] = "auto"
     thinking: Annotated[ThinkingSetting, about("Whether turns begin with reasoning.")] = "auto"
-    max_length: Annotated[Count | None, about("Drop pairs with a longer turn; for grpo, prompt.")] = None
-    max_dropped: Annotated[float, Meta(ge=0, le=1), about("Stop if a larger share is dropped.")] = 0.05
+    max_length: Annotated[Count | None, about("Leave out longer turns; for grpo, prompts.")] = None
+    max_dropped: Annotated[float, Meta(ge=0, le=1), about("Stop if more pairs are dropped.")] = 0.05
 
     epochs: Annotated[Count | None, about("Passes over the data. Default: 1, or up to --max-steps.")] = None
     max_steps: Annotated[Count | None, about("Stop after this many steps.")] = None
-    batch_size: Annotated[Count, about("Pairs in a step, over all processes.")] = 8
-    learning_rate: Annotated[
-        _Weight | None, about("AdamW's peak. Lower it for a large model. Default: 4e-4; 2e-5 for grpo.")
+    batch_size: Annotated[
+        Count | None, about("Pairs in a step, over all processes. Default: 8; fewer for little data.")
     ] = None
-    warmup_steps: Annotated[int, Meta(ge=0), about("Steps over which the rate rises.")] = 0
-    schedule: Annotated[Literal["constant", "linear", "cosine"], about("How it then decays.")] = "constant"
+    learning_rate: Annotated[_Weight | None, about("AdamW's peak. Default: by the model's size.")] = None
+    warmup_steps: Annotated[
+        _Whole | None, about("Steps over which the rate rises. Default: a tenth, up to 100.")
+    ] = None
+    schedule: Annotated[Schedule | None, about("How it then decays. Default: linear.")] = None
     weight_decay: Annotated[_Weight, about("AdamW's decay of the weights.")] = 0.0
     max_grad_norm: Annotated[float, Meta(gt=0), about("Clip gradients to this norm.")] = 1.0
-    precision: Annotated[Literal["auto", "bf16", "fp32"], about("auto is bf16 on CUDA, else fp32.")] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], about("auto is bf16 where it is native.")] = "auto"
     seed: Annotated[int, Meta(ge=0, lt=2**32), about("For the data's order, rollouts and LoRA.")] = 0
 
-    freeze_layers: Annotated[Count | None, about("Freeze the embeddings and the lowest layers.")] = None
-    lora_rank: Annotated[Count | None, about("Train LoRA adapters, and merge them at the end.")] = None
+    freeze_layers: Annotated[
+        _Whole | None, about("Lowest layers to leave alone. Default: half with a CPU's default LoRA, else 0.")
+    ] = None
+    lora_rank: Annotated[
+        _Whole | None, about("Of LoRA adapters; 0 trains all weights. Default: 16, or 0 if they fit.")
+    ] = None
     lora_alpha: Annotated[Count | None, about("LoRA's scale. Default: twice the rank.")] = None
     lora_target: Annotated[tuple[str, ...], about("A module's name. Repeatable. Default: all linear.")] = ()
-    gradient_checkpointing: Annotated[bool, about("Recompute activations, to save memory.")] = False
+    gradient_checkpointing: Annotated[bool, about("Recompute activations in short passes too.")] = False
     micro_batch_tokens: Annotated[Count | None, about("In one pass. Default: 8192; 1024 on CPUs.")] = None
 
     reward: Annotated[str, about("GRPO: toolrl, grader or file.py:function.")] = "toolrl"
@@ -85,14 +93,15 @@ class Recipe(Struct, frozen=True, kw_only=True):
     rescore_arguments: Annotated[bool, about("GRPO: relabel arguments too when rescoring.")] = False
     sampler: Annotated[str, about("GRPO: batched, continuous or file.py:function.")] = "batched"
     sampling_tokens: Annotated[Count, about("GRPO: tokens to cache at once when sampling.")] = 65536
-    log_rollouts: Annotated[
-        int, Meta(ge=0), about("GRPO: prompts to log with their rollouts, each step.")
-    ] = 1
+    log_rollouts: Annotated[_Whole, about("GRPO: prompts to log with their rollouts, each step.")] = 1
 
     validation_split: Annotated[
         str | None, about("The split to validate on. Default: validation, if there is one.")
     ] = None
-    validation_size: Annotated[int, Meta(ge=0), about("Most pairs to validate on; 0 for none.")] = 64
+    validation_size: Annotated[_Whole, about("Most pairs to validate on; 0 for none.")] = 32
+    hold_out: Annotated[
+        _Whole | None, about("Samples to validate on, with no such split. Default: a tenth, up to that size.")
+    ] = None
     validate_every: Annotated[
         Count | None, about("Steps between validations. Default: at the start and end.")
     ] = None
@@ -102,16 +111,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
     report_to: Annotated[
         tuple[Literal["tensorboard", "wandb"], ...], about("A tracker for the metrics. Repeatable.")
     ] = ()
-    push_to_hub: Annotated[str | None, about("A repository for the finished model; private if new.")] = None
+    push_to_hub: Annotated[str | None, about("A repository for the finished model.")] = None
+    public: Annotated[bool, about("Let anyone read that repository.")] = False
 
     @property
     def rescoring(self) -> float:
         """The rescoring KL's weight."""
         return _RESCORING_WEIGHT[self.algorithm] if self.rescoring_weight is None else self.rescoring_weight
-
-    @property
-    def peak_rate(self) -> float:
-        return _LEARNING_RATE[self.algorithm] if self.learning_rate is None else self.learning_rate
 
     def sides(self, pair: Pair) -> tuple[Sample, ...]:
         """Those that are trained on."""
@@ -142,28 +148,27 @@ def _written(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     return inherited | written | _beside(path.parent, written)
 
 
-def check_unchanged(place: str, earlier: Json, earlier_data: str, recipe: Recipe, data: str) -> None:
-    """Refuse to resume with other data, or with settings that would lead to other weights."""
-    was = structs.asdict(Recipe(data="", model="")) | earlier
-    changes = [
-        f"{key} was {dumps(was[key])}, and is now {dumps(value)}"
-        for key, value in structs.asdict(recipe).items()
-        if key not in _FREE_TO_CHANGE and dumps(was[key]) != dumps(value)
-    ]
-    if earlier_data != data:
-        changes.append(f"the rows in {recipe.data} are not those that it was trained on")
-    if changes:
-        raise CiprError(
-            f"cannot resume {place}: {'; '.join(changes)}. To start anew, pass --overwrite alone."
-        )
-
-
 def checked(recipe: Recipe) -> Recipe:
-    """Constructing a `Recipe` checks nothing. The defaults in force are written out, for `cipr.json`."""
+    """Constructing a `Recipe` checks nothing."""
     recipe = _read(Setting(structs.asdict(recipe), "the recipe"))
-    if (recipe.lora_target or recipe.lora_alpha) and not recipe.lora_rank:
-        raise CiprError("--lora-target and --lora-alpha need a --lora-rank")
-    return structs.replace(recipe, rescoring_weight=recipe.rescoring, learning_rate=recipe.peak_rate)
+    if (recipe.lora_target or recipe.lora_alpha) and recipe.lora_rank == 0:
+        raise CiprError("--lora-target and --lora-alpha need a --lora-rank above 0")
+    if ignored := _ignored(recipe):
+        warn(f"this run ({recipe.algorithm}, {recipe.method}) ignores {', '.join(ignored)}")
+    return structs.replace(recipe, rescoring_weight=recipe.rescoring)
+
+
+def _ignored(recipe: Recipe) -> list[str]:
+    is_grpo, is_cipr = recipe.algorithm == "grpo", recipe.method == "cipr"
+    unused = (
+        *(() if is_grpo else _OF_GRPO),
+        *(() if is_cipr else _OF_CIPR),
+        *(() if is_grpo and is_cipr else _OF_CIPR_IN_GRPO),
+        *(() if recipe.push_to_hub else ("public",)),
+        *(("twin_penalty",) if is_grpo and recipe.method == "standard" else ()),
+    )
+    default = Recipe(data="", model="")
+    return [as_flag(key) for key in unused if getattr(recipe, key) != getattr(default, key)]
 
 
 def _read(setting: Setting) -> Recipe:
@@ -179,7 +184,7 @@ def _read(setting: Setting) -> Recipe:
 def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:
     """A recipe's paths start from its own folder."""
     paths = {}
-    for key in ("data", "out", "model", "divergence", "reward", "sampler"):
+    for key in PLACES:
         if (value := written.get(key)) and not value.startswith("hf://"):
             path = folder / expand_home(value)
             if key in ("data", "out") or (key == "model" and path.is_dir()) or ".py:" in value:

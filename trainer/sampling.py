@@ -72,7 +72,9 @@ def _decode(policy: Policy, prompts: Sequence[tuple[Tokens, int]], sampling: Sam
             "attention_mask": mask if attends or not step else None,
             "position_ids": positions,
         }
-        output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        # An index, since torch would copy the output layer for each row of a slice.
+        last = torch.tensor([tokens.shape[1] - 1], device=device)
+        output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=last)
         cache, logits = output.cache, output.logits[:, -1]
         rows = torch.arange(len(logits), device=device).repeat_interleave(1 if step else sampling.count)
         drawn = _draw(logits[rows], sampling.temperature, chances[running, step])

@@ -3,12 +3,12 @@
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from accelerate import tracking
 from msgspec import structs
 
 from ..core.errors import CiprError
+from .output import RunFolder
 from .recipe import Recipe
 from .work import Metrics
 
@@ -20,12 +20,12 @@ def check_installed(recipe: Recipe) -> None:
 
 
 @contextlib.contextmanager
-def tracked(recipe: Recipe, folder: Path) -> Iterator[Callable[[Metrics, int], None]]:
+def tracked(recipe: Recipe, folder: RunFolder) -> Iterator[Callable[[Metrics, int], None]]:
     """Yields `log(metrics, step)`. Trackers act in the main process only."""
     trackers = [
-        tracking.TensorBoardTracker("tensorboard", folder)
+        tracking.TensorBoardTracker("tensorboard", folder.working)
         if name == "tensorboard"
-        else tracking.WandBTracker("cipr", name=Path(str(recipe.out)).name, dir=folder)
+        else tracking.WandBTracker("cipr", name=folder.path.name, dir=folder.path)
         for name in dict.fromkeys(recipe.report_to)
     ]
     settings = {k: v if isinstance(v, int | float) else str(v) for k, v in structs.asdict(recipe).items()}
@@ -34,9 +34,16 @@ def tracked(recipe: Recipe, folder: Path) -> Iterator[Callable[[Metrics, int], N
         for tracker in trackers:
             tracker.log(metrics, step=step)
 
+    def events() -> set[str]:
+        paths = folder.working.glob("tensorboard/**/events.*")
+        return {path.relative_to(folder.working).as_posix() for path in paths}
+
     with contextlib.ExitStack() as stack:
+        earlier = events()
         for tracker in trackers:
             tracker.start()
             stack.callback(tracker.finish)
             tracker.store_init_configuration(settings)
+        if folder.is_main:
+            folder.ledger.adopt(events() - earlier)
         yield log

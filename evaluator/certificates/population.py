@@ -9,7 +9,8 @@ from ...core.errors import CiprError
 from ...core.grading import accepted_calls, expectation
 from ...core.jsontext import dumps
 from ...core.records import Message, Origin, Sample, Tool
-from ..selection import Rows, Selection, with_real_names
+from ...core.renaming import with_real_names
+from ..selection import Rows, Selection
 
 
 class Request(NamedTuple):

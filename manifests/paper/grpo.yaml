@@ -8,7 +8,11 @@ thinking: on
 epochs: 15
 minibatch_size: 128
 group_size: 4
+lora_rank: 0
+hold_out: 0
 learning_rate: 1e-6
+warmup_steps: 0
+schedule: constant
 clip: 0.2
 entropy_weight: 0.001
 reference_weight: 0.001  # guessed: ToolRL puts this term in the reward, and we in the loss

@@ -1,6 +1,7 @@
 """Runs on transformers models, in this process and behind `transformers serve`."""
 
 import json
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
@@ -234,3 +235,22 @@ def test_on_cuda(demo, tmp_path, mode):
     )
     assert summary.run.asking.precision == "bf16"
     assert {row["error"] for row in rows} == {None}
+
+
+def test_trained_samples_are_known_by_content_whatever_became_of_their_dataset(tmp_path, capsys):
+    records = [record(f"Call get_weather for town {n}.") for n in range(9)]
+    data = build_records(tmp_path, records[:6]).folder
+    settings = {"batch_size": 2, "max_steps": 2, "out": str(tmp_path / "first")}
+    train(Recipe(data=str(data), model=tiny.save(tmp_path / "base"), **settings))
+    more = build_records(tmp_path / "more", records[6:7]).folder
+    train(Recipe(data=str(more), model=str(tmp_path / "first"), out=str(tmp_path / "second")))
+    shutil.rmtree(data)
+
+    again = build_records(tmp_path / "again", records[::-1], canonicalize=False)
+    for name, count in (("first", 4), ("second", 5)):
+        summary, _ = run(again, tmp_path / name, tmp_path / f"{name}-run", mode="choice")
+        assert summary.run.trained_on == count
+
+    (tmp_path / "first/samples.json").unlink()
+    run(again, tmp_path / "first", tmp_path / "unknown", mode="choice")
+    assert "cannot tell whether the model was trained on these" in capsys.readouterr().err

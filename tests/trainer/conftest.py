@@ -37,4 +37,7 @@ def toy(tmp_path_factory):
         "batch_size": 4,
         "max_new_tokens": 20,
         "max_steps": 2,
+        "precision": "fp32",
+        "warmup_steps": 0,
+        "schedule": "constant",
     }

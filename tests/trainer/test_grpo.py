@@ -25,9 +25,9 @@ from helpers import DEMO, ROOT, all_rows, assistant, build_records, call, read_j
 
 
 def setup(settings, sampler, reward):
-    recipe = Recipe(**{"max_grad_norm": 1e9} | settings)
+    recipe = Recipe(**{"max_grad_norm": 1e9, "precision": "fp32"} | settings)
     prepared = prepare(recipe, Processes())
-    learner = Learner(recipe, prepared, Processes())
+    learner = Learner(prepared, Processes())
     return learner, Grpo(learner, kl, reward, sampler, lambda _: None), list(prepared.training)
 
 

@@ -247,7 +247,7 @@ def test_a_kill_while_a_model_is_being_replaced_loses_neither(sft, tmp_path, mon
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"lora_target": ("q_proj",)}, "need a --lora-rank"),
+        ({"lora_target": ("q_proj",), "lora_rank": 0}, "need a --lora-rank"),
         ({"lora_rank": 1, "lora_target": ("q_proj", "v_prj")}, "no module 'v_prj'"),
         ({"lora_rank": 1, "lora_target": ("lm_head",)}, "holds the embeddings"),
         ({"freeze_layers": 2}, "leaves none of the model's 2 layers"),
@@ -349,7 +349,9 @@ def test_data_comes_from_the_hub_and_the_model_goes_to_it(sft, tmp_path):
     assert {path.split("/")[5] for path in hub.paths if "parquet" in path} == {hub_stub.COMMIT}
     assert not [path for path in hub.paths if "validation" in path]
     assert hub.created.get("private") or hub.created["visibility"] == "private"
-    assert hub.pushed == {name: data for name, data in contents(tmp_path / "run").items() if name[0] != "."}
+    saved = contents(tmp_path / "run")
+    assert hub.pushed.keys() == saved.keys() - {"samples.json"}
+    assert {name for name in hub.pushed if hub.pushed[name] != saved[name]} == {"cipr.json", ".cipr-run"}
     card = ModelCard.load(tmp_path / "run/README.md")
     assert ("cipr" in card.data.tags, "Adapter" in card.text, str(tmp_path.parent) in card.content) == (
         True,

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 from cipr.core import Call, CiprError, Message, Pair
 from cipr.pipeline import Dataset, build
-from cipr.trainer import Policy, Recipe, action_distribution, cli, train
+from cipr.trainer import Policy, Recipe, action_distribution, cli, loop, train
 from cipr.trainer.data import Pairs
 from cipr.trainer.processes import Processes
 from cipr.trainer.recipe import load_recipe
@@ -44,7 +44,7 @@ def data(tmp_path_factory):
 @pytest.fixture
 def recipe(model, data, tmp_path):
     defaults = {"model": model, "data": data, "out": str(tmp_path / "run"), "max_steps": 2, "batch_size": 2}
-    return lambda **changes: Recipe(**defaults | {"validation_size": 2} | changes)
+    return lambda **changes: Recipe(**defaults | {"validation_size": 2, "precision": "fp32"} | changes)
 
 
 def run(*arguments):
@@ -100,7 +100,7 @@ def test_a_run_learns_and_saves_what_plain_transformers_loads(
         tokenizer.eos_token_id
     ]
     info = json.loads((out / "cipr.json").read_text())
-    assert (info["format_version"], info["notation"], info["native"]) == (1, notation, template != "smollm2")
+    assert (info["format_version"], info["notation"], info["native"]) == (2, notation, template != "smollm2")
     assert (info["dataset_hash"], info["canonicalize"]["same_name"]) == (Dataset(data).hash, "distinct")
 
 
@@ -162,8 +162,8 @@ def test_a_saved_model_is_prompted_as_it_was_trained(recipe, tmp_path):
     train(recipe(model=str(tmp_path / "run"), overwrite=True))
     prompter = Policy.load(tmp_path / "run").prompter
     assert (prompter.syntax.name, prompter.thinking) == ("pythonic", True)
-    (tmp_path / "run/cipr.json").write_text('{"format_version": 2}')
-    with pytest.raises(CiprError, match="format version 2"):
+    (tmp_path / "run/cipr.json").write_text('{"format_version": 3}')
+    with pytest.raises(CiprError, match="format version 3"):
         Policy.load(tmp_path / "run")
 
 
@@ -186,19 +186,19 @@ def test_other_work_is_not_overwritten(recipe, tmp_path, model):
 
 @pytest.mark.parametrize("steps", [1, 5])
 def test_a_loss_that_is_not_finite_keeps_the_last_good_state(recipe, tmp_path, model, steps):
-    with pytest.raises(CiprError, match=r"not finite .* from after step 0"):
+    with pytest.raises(CiprError, match=r"not finite\. .* from after step 0"):
         train(recipe(learning_rate=1e38, weight_decay=1e3, max_steps=steps, validation_size=0))
     assert torch.equal(weights(tmp_path / "run"), weights(model))
 
 
 def test_long_pairs_are_dropped_whole_and_counted(recipe, tmp_path):
-    records = [record(f"Short {n}") for n in range(18)] + [record("Long " * 700)] * 2
-    settings = {"data": str(build_records(tmp_path, records).folder), "max_length": 700}
+    records = [record(f"Short {n}") for n in range(18)] + [record("Long " * 900)] * 2
+    settings = {"data": str(build_records(tmp_path, records).folder), "max_length": 900, "hold_out": 0}
     with pytest.raises(CiprError, match=r"10.0% of the pairs would be dropped"):
         train(recipe(**settings))
     assert not (tmp_path / "run").exists()
     result = train(recipe(**settings, max_dropped=0.1, max_steps=None, batch_size=5))
-    assert (result.pairs, result.steps, result.dropped) == (18, 4, {"longer than 700 tokens": 2})
+    assert (result.pairs, result.steps, result.dropped) == (18, 4, {"longer than 900 tokens": 2})
     with pytest.raises(CiprError, match="no trainable token"):
         train(recipe(**settings | {"max_length": 5}, max_dropped=1, overwrite=True))
 
@@ -219,7 +219,7 @@ def bfcl_data(tmp_path, category):
     return build({"sources": [str(write_jsonl(tmp_path / "items.json", [item]))]}, tmp_path / "data")
 
 
-def test_an_empty_reference_teaches_not_to_call_and_no_empty_reply(recipe, tmp_path):
+def test_an_empty_reference_teaches_not_to_call_and_no_empty_reply(recipe, tmp_path, monkeypatch):
     dataset = bfcl_data(tmp_path, "irrelevance")
     side = Pair.from_row(next(dataset.rows("twins", "train"))).canonical
     calling = side.replace(
@@ -230,9 +230,13 @@ def test_an_empty_reference_teaches_not_to_call_and_no_empty_reply(recipe, tmp_p
     eager.tokenizer.save_pretrained(tmp_path / "eager")
     before = action_distribution(eager, side).gate
 
-    train(
-        recipe(data=str(dataset.folder), model=str(tmp_path / "eager"), method="standard", learning_rate=0.01)
+    alone = recipe(
+        data=str(dataset.folder), model=str(tmp_path / "eager"), method="standard", learning_rate=0.01
     )
+    with pytest.raises(CiprError, match="no turn to train on calls a tool"):
+        train(alone)
+    monkeypatch.setattr(loop, "check_trainable", lambda *_: None)
+    train(alone)
 
     first = read_jsonl(tmp_path / "run/metrics.jsonl")[0]
     assert (first["trained_tokens"], first["loss"]) == (1, pytest.approx(-before[1].item(), abs=1e-4))
@@ -254,7 +258,7 @@ def test_held_out_perturbations_are_refused_unless_named(recipe, tmp_path):
 
 def test_an_epoch_visits_each_sample_once_and_rotates_its_variants(tmp_path):
     pairs = Pairs(build({"sources": [str(DEMO)], "variants": 3}, tmp_path, limit=10), ["twins"], "train")
-    assert pairs.steps_per_epoch(4) == 3
+    assert pairs.samples == 10
     visited = [pair for batch in itertools.islice(pairs.batches(4, seed=0), 9) for pair in batch]
     for epoch in range(3):
         assert len({pair.canonical.messages[0].content for pair in visited[10 * epoch :][:10]}) == 10
