@@ -248,7 +248,7 @@ def test_a_dry_run_needs_no_token_and_shows_what_would_be_sent(hub, dataset, mon
     ("fields", "manifest", "place"),
     [
         ({"request": f"Hello,\n{EMAIL}"}, {}, "a…@corp.io in twins, row in:1:0, messages"),
-        ({"auth": {"with": KEY}}, {}, "sk-Zq7… in twins, row in:1:0, meta"),
+        ({"note": {"with": f"ghp_{KEY[3:]}"}}, {}, "ghp_Zq… in twins, row in:1:0, meta"),
         ({"request": "Ring +44 20 7183 8750"}, {}, "likely phone number"),
         ({"request": "Charge 4539 1488 0343 6467"}, {}, "likely card number"),
         ({"id": EMAIL}, {}, "twins, row in:1:0, source_id"),
@@ -262,8 +262,8 @@ def test_a_dry_run_needs_no_token_and_shows_what_would_be_sent(hub, dataset, mon
 def test_a_public_upload_stops_on_personal_data_and_any_on_keys(hub, tmp_path, fields, manifest, place):
     dataset = build_records(tmp_path, [record(**fields)], **manifest)
     message = run(dataset, "--public", fails=True)
-    assert place in message and EMAIL not in message and KEY not in message and hub.paths == []
-    run(dataset, repo="owner/private", fails="auth" in fields)
+    assert place in message and EMAIL not in message and KEY[3:] not in message and hub.paths == []
+    run(dataset, repo="owner/private", fails="note" in fields)
     run(dataset, "--public", "--allow-sensitive")
     assert not hub.repos[NAME].private
 
