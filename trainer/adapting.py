@@ -48,11 +48,14 @@ def _add_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
         if any(getattr(module, "weight", None) is model.get_input_embeddings().weight for module in modules):
             raise CiprError(f"--lora-target {target} holds the embeddings, and could not be merged exactly")
     try:
-        return peft.get_peft_model(
-            model, peft.LoraConfig(r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets)
-        ).eval()
+        config = peft.LoraConfig(r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets)
+        lora = peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise CiprError(f"cannot add LoRA: {error}") from None
+    for layer in lora.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.cast_input_dtype_enabled = False  # a cast to float32, which autocast would only undo
+    return lora
 
 
 class Recomputing:

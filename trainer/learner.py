@@ -41,9 +41,6 @@ class Learner:
         dtype = torch.bfloat16 if is_halved else torch.float32
         self.policy = self._load_policy(dtype, torch.device("cpu") if processes.are_sharded else device)
         self._lora = choose_weights(self.policy.model, recipe)
-        for module in self.policy.model.modules():
-            if self._bf16 and hasattr(module, "cast_input_dtype_enabled"):
-                module.cast_input_dtype_enabled = False  # LoRA's cast to float32, which autocast undoes
         self._recompute = Recomputing(self.policy.model, always=recipe.gradient_checkpointing)
         processes.distribute(self.policy.model, self._bf16)
         self.policy.choose_pass.in_one_call = processes.are_sharded
