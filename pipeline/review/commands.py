@@ -146,6 +146,11 @@ def report(
 @option(
     "--notation", type=click.Choice(sorted(NOTATIONS)), help="verl: how calls are written. Default: hermes."
 )
+@option(
+    "--train-on-history",
+    is_flag=True,
+    help="trl, sharegpt: also write samples that have turns with `weight: 0`, which are then trained on.",
+)
 @json_option
 def export(
     folder: str,
@@ -155,6 +160,7 @@ def export(
     perturbation: str | None,
     split: str | None,
     notation: str | None,
+    train_on_history: bool,
     as_json: bool,
 ) -> None:
     """Write the samples in another tool's format."""
@@ -164,7 +170,8 @@ def export(
     dataset = Dataset(folder)
     name = perturbation or next(iter(dataset.info.configs))
     selection = Selection(name, [split] if split else list(dataset.config(name).rows), side)
-    outcome = export(dataset, selection, make_target(target, notation), out or _beside(folder, target))
+    writer = make_target(target, notation, train_on_history)
+    outcome = export(dataset, selection, writer, out or _beside(folder, target))
     print_result(outcome, as_json)
 
 

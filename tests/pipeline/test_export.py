@@ -105,6 +105,19 @@ def test_a_format_without_weights_leaves_out_what_must_not_be_learned(tmp_path):
         }
 
 
+@pytest.mark.parametrize("target", ["trl", "sharegpt"])
+def test_history_is_taught_only_on_request(tmp_path, target):
+    rude = [user("Hi."), assistant(content="Go away.", weight=0), *record()["messages"]]
+    dataset = as_it_is(tmp_path, [record(), record(messages=rude), record("And now?")])
+    out, counts = export(dataset, target, "--side", "canonical")
+    (file,) = out.glob("train.*")
+    assert "Go away" not in str(pq.read_table(file).to_pylist() if target == "trl" else read_jsonl(file))
+    assert (counts["written"], ["--train-on-history" in why for why in counts["left_out"]]) == (2, [True])
+    shutil.rmtree(out)
+    assert export(dataset, target, "--side", "canonical", "--train-on-history")[1]["written"] == 3
+    assert "only for trl" in run(dataset.folder, "openai", tmp_path / "no", "--train-on-history").stderr
+
+
 @pytest.mark.parametrize("target", ["openai", "trl", "sharegpt", "verl", "bfcl"])
 def test_an_export_is_read_back_only_on_request(tmp_path, target):
     dataset = build_records(tmp_path, [record(), record("And now?")])

@@ -37,6 +37,23 @@ class Target(ABC):
         """Write what describes the files."""
 
 
+class Unweighted(Target):
+    """A format in which every assistant turn is trained on."""
+
+    def __init__(self, train_on_history: bool) -> None:
+        self._train_on_history = train_on_history
+
+    def imitated(self, sample: Sample, notes: set[str]) -> tuple[Message, ...]:
+        messages = to_imitate(sample, notes)
+        for _, flaw in flaws(messages):
+            raise Unfit(f"it would teach {flaw}")
+        if any(message.weight == 0 for message in messages):
+            if not self._train_on_history:
+                raise Unfit("it would teach a turn with `weight: 0` (--train-on-history allows that)")
+            notes.add("`weight: 0` dropped, so that history is trained on too")
+        return messages
+
+
 def to_imitate(sample: Sample, notes: set[str]) -> tuple[Message, ...]:
     """The conversation for supervised training, less the references that would teach the wrong thing."""
     messages = in_call_order(sample.messages)
@@ -60,11 +77,3 @@ def note_other_answers(sample: Sample, notes: set[str]) -> None:
     alternatives = sample.answers.alternatives if sample.answers else ()
     if alternatives and [[(call.name, call.arguments) for call in each] for each in alternatives] != only:
         notes.add("other accepted answers dropped")
-
-
-def note_weights(messages: tuple[Message, ...], notes: set[str]) -> None:
-    """For a format in which every turn is trained on."""
-    for _, flaw in flaws(messages):
-        raise Unfit(f"it would teach {flaw}")
-    if any(message.weight == 0 for message in messages):
-        notes.add("`weight: 0` dropped, so that history is trained on too")

@@ -10,16 +10,15 @@ from ....core.notations.base import write_reasoning
 from ....core.records import Call, Message
 from ....support.files import write_json
 from ...sources.sharegpt import BETWEEN_RESULTS
-from .base import Example, Target, Unfit, note_weights, to_imitate
+from .base import Example, Unfit, Unweighted
 
 _PARTIES = (("human", "observation"), ("gpt", "function_call"))
 _COLUMNS = {"messages": "conversations", "system": "system", "tools": "tools"}
 
 
-class ShareGPT(Target):
+class ShareGPT(Unweighted):
     def convert(self, example: Example, notes: set[str]) -> dict[str, Json]:
-        messages = to_imitate(example.sample, notes)
-        note_weights(messages, notes)
+        messages = self.imitated(example.sample, notes)
         if any(message.name and message.role != "tool" for message in messages):
             notes.add("a speaker's name dropped")
         system = ""

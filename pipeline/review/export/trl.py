@@ -14,18 +14,17 @@ import pyarrow as pa
 
 from ....core.chat import write_messages, write_tools
 from ....core.jsontext import Json, dumps
-from .base import Example, Target, Unfit, note_weights, to_imitate
+from .base import Example, Unfit, Unweighted
 
 _LIMIT = 2**63  # of the integer in which the decoder gathers digits
 _INEXACT = "a number that `datasets` cannot read back exactly"
 
 
-class Trl(Target):
+class Trl(Unweighted):
     schema = pa.schema([("id", pa.string()), ("messages", pa.list_(pa.json_())), ("tools", pa.string())])
 
     def convert(self, example: Example, notes: set[str]) -> dict[str, Json]:
-        messages = to_imitate(example.sample, notes)
-        note_weights(messages, notes)
+        messages = self.imitated(example.sample, notes)
         written = write_messages(message.replace(weight=1) for message in messages)
         record = {
             "id": example.id,
