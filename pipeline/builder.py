@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,7 +47,7 @@ def build(
 
     The bytes written depend on neither `workers` nor `engine`. `limit` reads only the first records.
     Work that an earlier build into `out` finished is not done again, unless `reuse` is off. What the user's
-    own code made for a whole dataset is kept only if it is on. Without `overwrite`, a build replaces neither
+    own code made is kept only if it is on. Without `overwrite`, a build replaces neither
     another manifest's dataset, nor a whole one by a limited one, nor an edited card.
     """
     parsed = load_manifest(manifest)
@@ -77,6 +78,9 @@ class _Build:
         self.manifest, self.out, self.engine, self.limit = manifest, out, engine, limit
         self.is_trial, self.scale, self.spares_work = is_trial, 1.0, False
         self.work: list[dict[str, str]] = []  # for each slice, the key of each perturbation
+        self.unsure: list[
+            str
+        ] = []  # perturbations whose earlier work may be stale, though its key is the same
         self.inputs, self.skipped_files = find_inputs(manifest)
         for path, cause in self.skipped_files.items():
             warn(f"skipped {path}: {cause}")
@@ -99,9 +103,12 @@ class _Build:
                 self._check_nothing_is_lost(old, owner)
             if reuse is False:
                 self.out.remove(DONE)
+            self.unsure = [
+                name for name in self.keys if not reuse and keys.runs_own_code(self.manifest, name)
+            ]
             self.spares_work = bool(self.limit) and self.out.exists(DONE)  # a whole build may be waiting
             try:
-                info, rejects = self._dataset(None if reuse is False else old, trusts_code=bool(reuse))
+                info, rejects = self._dataset(None if reuse is False else old)
                 for file in self.files:
                     file.check()
                 if not overwrite:
@@ -136,10 +143,10 @@ class _Build:
             old.manifest == manifest and read <= {file.sha256 for file in self.files}
         )
 
-    def _dataset(self, old: BuildInfo | None, trusts_code: bool) -> tuple[BuildInfo, bytes]:
+    def _dataset(self, old: BuildInfo | None) -> tuple[BuildInfo, bytes]:
         """All is built, and waits in the work folder."""
         rejects = self.out.read(REJECTS) or b""
-        kept = self._reusable(old, rejects, trusts_code) if old else []
+        kept = self._reusable(old, rejects) if old else []
         configs = {name: old.configs[name] for name in kept} if old else {}
         shards = [shard for shard in old.shards if shard.perturbation in kept] if old else []
         if missing := [name for name in self.keys if name not in kept]:
@@ -175,7 +182,7 @@ class _Build:
         self._check_splits(info)
         return info, rejects
 
-    def _reusable(self, old: BuildInfo, rejects: bytes, trusts_code: bool) -> list[str]:
+    def _reusable(self, old: BuildInfo, rejects: bytes) -> list[str]:
         """The configs that would come out as they stand."""
         if not old.keys or old.keys.rejects != hashlib.sha256(rejects).hexdigest():
             return []
@@ -185,15 +192,17 @@ class _Build:
             if old.keys.configs.get(name) == key
             and all(self.out.sha256(s.path) == s.sha256 for s in old.shards if s.perturbation == name)
         ]
-        if unsure := [name for name in kept if not trusts_code and keys.runs_own_code(self.manifest, name)]:
+        if kept := self._trusted(kept):
+            inform(f"Up to date: {', '.join(kept)}.")
+        return kept
+
+    def _trusted(self, names: list[str]) -> list[str]:
+        if unsure := [name for name in names if name in self.unsure]:
             inform(
                 f"Building again, since what your own code reads may have changed: {', '.join(unsure)}. "
                 "--reuse keeps them."
             )
-            kept = [name for name in kept if name not in unsure]
-        if kept:
-            inform(f"Up to date: {', '.join(kept)}.")
-        return kept
+        return [name for name in names if name not in unsure]
 
     def _build(self, names: list[str]) -> tuple[Scan, dict[str, list[Receipt]], bytes]:
         size = sum(file.path.stat().st_size for file in self.files)
@@ -206,11 +215,12 @@ class _Build:
         work = [{name: keys.digest(self.keys[name], donors, part) for name in names} for part in scan.slices]
         self.work = work
 
+        begun = [name for name in names if any(self.out.exists(receipt_path(own[name])) for own in work)]
+        for name, own in itertools.product(set(begun).difference(self._trusted(begun)), work):
+            self.out.remove(receipt_path(own[name]))  # now, or a later --reuse could mix two builds
         undone = [{name: key for name, key in own.items() if not self._is_done(key)} for own in work]
         if finished := sum(map(len, work)) - sum(map(len, undone)):
             inform(f"Resuming: {finished:,} of {counted(sum(map(len, work)), 'part')} were finished before.")
-            if any(keys.runs_own_code(self.manifest, name) for name in names):
-                inform("If anything that your own code reads has changed since, pass --no-reuse.")
         stride = math.ceil(scan.kept.total() / _TRIAL_RECORDS) if self.is_trial else 1
         self._schedule(
             plan, [Task(part, own, stride) for part, own in zip(scan.slices, undone, strict=True) if own]
@@ -249,7 +259,10 @@ class _Build:
             if len(self.work) == 1:
                 self._drop_work()
             elif self.out.exists(DONE) and not self.is_trial:
-                inform("The finished shards are kept: the same command continues from them.")
+                how = ", if you pass --reuse to say that what your own code reads is unchanged"
+                inform(
+                    f"The finished shards are kept: the same command continues from them{how if self.unsure else ''}."
+                )
 
     def _drop_work(self) -> None:
         keys = [key for own in self.work for key in own.values()]

@@ -33,7 +33,7 @@ def main() -> None:
 @option(
     "--reuse/--no-reuse",
     default=None,
-    help="Keep what earlier builds finished. Default: on, but not a whole config that your own code made.",
+    help="Keep what earlier builds finished. Default: on, but not what your own code made.",
 )
 @option(
     "--overwrite",

@@ -107,7 +107,7 @@ def test_a_killed_build_on_s3_continues_once_its_lease_has_run_out(job, s3, monk
     job.release(), job.built()
     monkeypatch.setattr(locks, "BEAT_SECONDS", 0.1)
 
-    dataset = build(job.manifest, job.url)
+    dataset = build(job.manifest, job.url, reuse=True)
 
     assert (stored(s3, job.url), job.built()) == (job.whole, list(range(125, RECORDS)))
     assert all_rows(dataset) == all_rows(Dataset(job.folder / "whole"))

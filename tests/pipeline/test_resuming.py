@@ -50,7 +50,7 @@ def assert_resumes(job, finished):
     assert job.old.items() <= contents(job.out).items()
     assert len(all_rows(Dataset(job.out))) == 46
     job.built()
-    build(job.manifest, job.out)
+    build(job.manifest, job.out, reuse=True)
     assert contents(job.out) == job.whole
     assert 130 in (again := job.built()) and len(again) <= RECORDS - finished * SLICE
 
@@ -142,6 +142,18 @@ def test_nothing_stale_is_reused(job, monkeypatch, change, is_finished):
     }[change]()
     build(job.manifest, job.out, reuse=True)
     assert job.built() == ALL
+
+
+def test_a_stopped_build_keeps_no_slice_of_a_step_that_may_have_read_something_else(job, capsys):
+    def stop():
+        with pytest.raises(CiprError, match="unusable"):
+            build(job.manifest, job.out)
+        return job.built(), capsys.readouterr().err
+
+    job.write("  plain: [relabel]\nmax_rejects: 0\n")
+    assert "if you pass --reuse" in stop()[1]
+    built, said = stop()
+    assert built == ALL and "may have changed: twins." in said and "Resuming: 8 of 16" in said
 
 
 def test_a_step_with_no_source_of_its_own_is_never_reused(tmp_path):
