@@ -22,7 +22,7 @@ from ..support.storage import Storage, is_url
 from ..support.urls import without_credentials
 from ..transforms import Canonicalize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, CARD, REJECTS = "build.json", "README.md", "rejects.jsonl"
 SHARD_PATH = re.compile(r"^data/[\w-]+/\w+-\d{5,}-[0-9a-f]{12}\.parquet$")
 
@@ -105,7 +105,9 @@ class BuildInfo(Struct, frozen=True, kw_only=True):
     shards: list[Shard]
     code: dict[str, str] = {}  # the text of the user's own files that the manifest names. It is never run.
     keys: Keys | None = None
-    card: str | None = None  # the hash of the card as it was written, by which an edit is known
+    card: str | None = (
+        None  # the hash of the card as it was written, by which an edit is known. From version 2.
+    )
 
 
 class Dataset:

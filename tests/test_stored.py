@@ -1,5 +1,6 @@
 """What earlier releases stored must still open whole."""
 
+import hashlib
 import json
 import shutil
 
@@ -29,6 +30,14 @@ def test_dataset_version_1():
         assert [pair.perturbed.targets()[c.target].origin.name for c in pair.perturbed.calls()] == [
             "get_forecast"
         ]
+
+
+def test_dataset_version_2():
+    dataset = Dataset(STORED / "dataset-v2")
+    assert (dataset.info.format_version, dataset.config("twins").canonicalize) == (2, Canonicalize())
+    assert dataset.info.card == hashlib.sha256((dataset.folder / "README.md").read_bytes()).hexdigest()
+    rows = all_rows(dataset)
+    assert [Pair.from_row(row).to_row().items() <= row.items() for row in rows] == [True, True]
 
 
 def test_model_info_version_1():

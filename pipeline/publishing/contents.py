@@ -10,7 +10,7 @@ from ...core.jsontext import Json, dumps, expect, loads
 from ...support.console import counted, inform, warn
 from ...support.files import sha256, write_json
 from ..card import dataset_card
-from ..store import CARD, INDEX, REJECTS, Dataset
+from ..store import CARD, FORMAT_VERSION, INDEX, REJECTS, Dataset
 from .scrubbing import Scrubber
 
 _EXAMPLE_AMONG = 200
@@ -31,7 +31,10 @@ def write_descriptions(dataset: Dataset, folder: Path, repo: str, revision: str 
             copy.write(f"{dumps(scrubber.reject(reject))}\n".encode())
     card = dataset_card(dataset.info, example=_example(dataset), repo=repo, revision=revision)
     (folder / CARD).write_text(card, encoding="utf-8", newline="\n")
-    write_json(folder / INDEX, msgspec.structs.replace(info, card=sha256(folder / CARD)))
+    write_json(
+        folder / INDEX,
+        msgspec.structs.replace(info, format_version=FORMAT_VERSION, card=sha256(folder / CARD)),
+    )
     if (
         dataset.info.card
         and (local := dataset.folder / CARD).is_file()

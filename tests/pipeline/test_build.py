@@ -211,9 +211,9 @@ def test_a_newer_or_damaged_dataset_is_refused(tmp_path):
     (dataset.folder / dataset.info.shards[0].path).write_bytes(b"PAR1")
     with pytest.raises(CiprError, match="missing or has changed"):
         all_rows(dataset)
-    (dataset.folder / "build.json").write_text('{"format_version": 2}')
+    (dataset.folder / "build.json").write_text('{"format_version": 3}')
     for attempt in (lambda: Dataset(dataset.folder), lambda: build_records(tmp_path, MANY)):
-        with pytest.raises(CiprError, match=r"format version 2.*upgrade"):
+        with pytest.raises(CiprError, match=r"format version 3.*upgrade"):
             attempt()
 
 
