@@ -259,10 +259,9 @@ class _Build:
             if len(self.work) == 1:
                 self._drop_work()
             elif self.out.exists(DONE) and not self.is_trial:
-                how = ", if you pass --reuse to say that what your own code reads is unchanged"
-                inform(
-                    f"The finished shards are kept: the same command continues from them{how if self.unsure else ''}."
-                )
+                inform("The finished shards are kept: the same command continues from them.")
+                if self.unsure:
+                    inform("Those of your own code are used only if you pass --reuse.")
 
     def _drop_work(self) -> None:
         keys = [key for own in self.work for key in own.values()]
