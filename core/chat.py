@@ -30,6 +30,7 @@ _SPELLINGS = {
 }
 _ROLES: dict[str, Any] = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_MASKS = ("train", "training", "loss_mask", "step_loss_mask")  # as other trainers spell `weight`
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "file", "input_file", "document")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
@@ -224,7 +225,8 @@ class _Reader:
             reasoning, content = split_thought(content)
         if not content and isinstance(fields.get("refusal"), str):
             content = fields.pop("refusal")
-        weight = 0 if fields.get("loss") is False else fields.pop("weight", None)
+        is_masked = any(fields.get(key) == 0 for key in _MASKS) or fields.get("loss") is False
+        weight = 0 if is_masked else fields.pop("weight", None)
         if weight not in (None, 0, 1):
             raise CiprError(f"{place}.weight should be 0 or 1")
         listed = expect(fields.pop("tool_calls", None) or [], list, f"{place}.tool_calls")

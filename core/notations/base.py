@@ -11,6 +11,9 @@ from ..ordering import in_call_order
 from ..records import Call, Message, Tool
 
 THINK, END_THINK = "<think>", "</think>"
+# Other models' tags for reasoning. Such a block stays in the text, but a call in it was only considered.
+MUSING_TAGS = r"(?:\w+:think|think(?:ing)?|thoughts?|reasoning|scratch_?pad)"
+_MUSING = re.compile(rf"(?is)\s*(?:<({MUSING_TAGS})>.*?(?:</\1>|\Z)|(?-i:\[THINK]).*?(?:\[/THINK]|\Z))")
 _SPACE = re.compile(r"\s*")
 
 
@@ -44,7 +47,8 @@ class Syntax(ABC):
         reasoning, text = split_reasoning(text)
         calls: list[Call] = []
         prose, done = [], 0
-        while (start := self.find_calls(text, done)) >= 0:
+        decided = after_musing(text)
+        while (start := self.find_calls(text, max(done, decided))) >= 0:
             prose.append(text[done:start])
             found, done = self.read_calls(text, start, tools)
             calls += found
@@ -112,6 +116,11 @@ def split_reasoning(text: str) -> tuple[str, str]:
         return "", text
     reasoning, _, rest = text.lstrip().removeprefix(THINK).partition(END_THINK)
     return reasoning.strip(), rest
+
+
+def after_musing(text: str) -> int:
+    """Where a leading block of reasoning in any usual tags ends, or 0."""
+    return musing.end() if (musing := _MUSING.match(text)) else 0
 
 
 def skip_space(text: str, start: int) -> int:

@@ -14,7 +14,7 @@ _SECRET = (
     r"authorization(?:_token)?|cookies?|passw(?:or)?d|credentials?|secret"
     r"|(?:api|access|secret|private|subscription)[_-]?key|(?:access|api|auth|bearer|refresh|session)[_-]?token"
 )
-_SECRET_FIELD = re.compile(rf"auth|.*(?:{_SECRET})", re.IGNORECASE)
+_SECRET_FIELD = re.compile(rf"auth|.*(?:{_SECRET})|(?-i:[A-Z\d_]+_(?:KEY|TOKEN))", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(
     rf"(?<=[?&])(?:key|token|sig|[\w-]{{0,20}}(?:{_SECRET}|signature))=[^&#\s\"']+&?"  # in a URL's query
     r"|(?<=://)[^/@\s:]+:[^/@\s]+@"
@@ -46,7 +46,7 @@ def _cleaned(value: Any) -> Any:
             if not _is_credential(str(key), child)
         }
     if isinstance(value, list):
-        return list(map(_cleaned, value))
+        return [_cleaned(item) for item in value if not _is_secret_pair(item)]
     if not isinstance(value, str) or not _TELLTALE.search(value):
         return value
     if value.lstrip().startswith(("{", "[", '"')):  # a table's cell, or a body that was logged as text
@@ -54,6 +54,14 @@ def _cleaned(value: Any) -> Any:
             cleaned = _cleaned(decoded := loads(value))
             return value if cleaned == decoded else dumps(cleaned)
     return _SECRET_IN_TEXT.sub("", value)
+
+
+def _is_secret_pair(item: object) -> bool:
+    """As HAR files, traces and WSGI list a header."""
+    match item:
+        case [str(name), str()] | {"name": str(name), "value": _} | {"key": str(name), "value": _}:
+            return bool(_SECRET_FIELD.fullmatch(name))
+    return False
 
 
 def _is_credential(key: str, value: object) -> bool:

@@ -1,6 +1,7 @@
 """Refusing a sample whose substance lies in what its format did not read. It would teach the wrong thing."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...core.errors import CiprError
@@ -14,6 +15,7 @@ _CALLS = re.compile(".*(calls?|invocations?|tool_?uses?)")
 _CALL_INSIDE = re.compile(r"""["'](?:\w*name|function|tool)["']\s*:|\w\(""", re.IGNORECASE)
 _ARGUMENTS = re.compile("(?!output|return|response).*(schema|param(eter)?s|arg(ument)?s|inputs?)")
 _REPLIES = ("response", "chosen", "completion", "output", "answer")
+_CALLS_BESIDE = ("tool_calls", "tool_call", "function_calls", "function_call")
 _PLACE = re.compile(r"(messages|tools|functions)\[(\d+)\](?:\.tool_calls\[(\d+)\])?")
 
 
@@ -27,6 +29,9 @@ def check_leftovers(sample: Sample) -> None:
     is_unanswered = sample.messages and sample.messages[-1].role != "assistant"
     if is_unanswered and (key := next((key for key in _REPLIES if sample.meta.get(key)), None)):
         raise CiprError(f"its last reply seems to be in `{key}`, which is not read: make it the last message")
+    if not any(sample.calls()):
+        beside = {key: value for key, value in sample.meta.items() if key in _CALLS_BESIDE}
+        _refuse_calls(beside, sample, sample.messages, "the record")
     unread = sample.meta.get("unread")
     for place, fields in unread.items() if isinstance(unread, dict) else ():
         if isinstance(fields, dict) and (found := _PLACE.fullmatch(place)):
@@ -59,6 +64,8 @@ def _check_part(sample: Sample, place: re.Match[str], fields: Json) -> None:
                 refuse(_TEXT, dict | list | str)
             if message.role == "assistant":
                 _check_turn(message, fields, place[0])
+                if not message.calls:
+                    _refuse_calls(fields, sample, [message], place[0])
         elif not all(call.arguments for call in message.calls[int(place[3]) :][:1]):
             refuse(_ARGUMENTS, dict | list | str)
 
@@ -82,3 +89,28 @@ def _calls_in(fields: Json, is_nested: bool = False) -> str | None:
         elif isinstance(value, dict) and (inner := _calls_in(value, is_nested=True)):
             return f"{key}.{inner}"
     return None
+
+
+def _refuse_calls(fields: Json, sample: Sample, turns: Sequence[Message], place: str) -> None:
+    """Whatever its name, a field may call a tool on offer. That is only a copy if the text does so too."""
+    for key, value in fields.items():
+        called = {*_called({key: value})} & {tool.name for tool in sample.tools}
+        if any(
+            all(turn.role != "assistant" or name not in turn.content for turn in turns) for name in called
+        ):
+            raise CiprError(
+                f"{place} has a call in `{key}`, which is not read: move it to a turn's `tool_calls`"
+            )
+
+
+def _called(value: object) -> Iterator[str]:
+    """The texts that stand beside arguments, and recipients. With a description, a tool is only declared."""
+    if isinstance(value, dict) and "description" not in value:
+        has_arguments = any(_ARGUMENTS.fullmatch(str(key).lower()) for key in value)
+        for key, child in value.items():
+            if isinstance(child, str) and (has_arguments or key == "recipient"):
+                yield child.removeprefix("functions.")
+            yield from _called(child)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _called(item)

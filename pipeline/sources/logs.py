@@ -7,7 +7,7 @@ from ...core.records import Sample
 from . import anthropic, responses
 from .base import Format, SourceFile
 from .endings import check_ending
-from .turns import as_history, as_labelled, objects, with_system, without
+from .turns import as_history, as_labelled, is_assistant, objects, with_system, without
 
 _REQUESTS = frozenset({"request", "request_body", "responses_create_params", "body"})
 _RESPONSES = ("response", "response_body")
@@ -40,7 +40,9 @@ class Logs(Format, frozen=True):
             messages = [*as_history(messages), {"role": "assistant", "tool_calls": expected}]
             fields |= {"response": response} if response else {}
         elif response is not None:
-            messages = as_history(messages) + _reply(response, fields)
+            reply = _reply(response, fields)
+            _check_unprompted(fields, messages)
+            messages = as_history(messages) + reply
         elif any(key in record for key in _RESPONSES):
             raise CiprError("the response holds no reply")
         sample = read_sample(responses.without_namespaces(fields | {"messages": messages}))
@@ -52,6 +54,16 @@ class Logs(Format, frozen=True):
 def _request_keys(record: Json) -> list[str]:
     bodies = {key: _body(record[key]) for key in record if key in _REQUESTS and isinstance(record[key], dict)}
     return [key for key, body in bodies.items() if "messages" in body or "input" in body]
+
+
+def _check_unprompted(request: Json, messages: list[Json]) -> None:
+    """A reply that the request's settings shaped is not what the model should say to its messages."""
+    if request.get("tools") and request.get("tool_choice") in ("none", {"type": "none"}):
+        raise CiprError("its `tool_choice` forbade a call, so the reply would teach not to call")
+    last = messages[-1] if messages else {}
+    is_continued = request.get("continue_final_message") or request["response"].get("type") == "message"
+    if is_assistant(last) and (is_continued or last.get("prefix")):
+        raise CiprError("its reply only continues the request's last message: join the two")
 
 
 def _body(logged: Json) -> Json:
@@ -83,6 +95,9 @@ def _reply(logged: object, fields: Json) -> list[Json]:
         rest, ending = without(response, *said), response
     else:
         raise CiprError("the response holds no reply")
-    check_ending(ending, has_calls=any(message.get(key) for message in reply for key in _CALLS))
+    has_calls = any(message.get(key) for message in reply for key in _CALLS)
+    check_ending(ending, has_calls=has_calls)
+    if not has_calls and ending.get("finish_reason", ending.get("stop_reason", "stop")) is None:
+        raise CiprError("the reply was cut off: its reason to end is null")
     fields["response"] = rest
     return reply

@@ -98,6 +98,16 @@ def test_other_places_for_a_call(fields):
     assert (sample.messages[-1].reasoning, sample.meta) == ("Seven.", {})
 
 
+@pytest.mark.parametrize(
+    "mask", [{"train": False}, {"training": False}, {"step_loss_mask": 0}, {"loss": False}]
+)
+def test_other_trainers_marks_keep_a_turn_out_of_training(mask):
+    sample = chat(
+        said("assistant", "No.") | mask, user("Please."), said("assistant", "Yes.") | {"train": True}
+    )
+    assert references(sample) == [("Yes.", [])]
+
+
 def logged(**ending):
     return {
         "request": {"messages": [user("Go.")]},
@@ -124,6 +134,14 @@ def replied(**fields):
             "local_shell_call",
         ),
         (replied(extra={"raw": {"toolCalls": [EGGS]}}), "has `extra.raw.toolCalls`"),
+        (logged(finish_reason=None), "reason to end is null"),
+        (logged() | {"request": record(messages=[user("Go.")], tool_choice="none")}, "forbade a call"),
+        ({"request": replied(), "response": said("assistant", " it is.") | {"type": "message"}}, "continues"),
+        (logged() | {"request": replied(prefix=True)}, "continues"),
+        (replied(step={"run": "get_weather", "input": {"city": "Lima"}}), "a call in `step`"),
+        (replied(parts=[{"use": {"toolName": "get_weather", "args": {}}}]), "a call in `parts`"),
+        (replied(recipient="functions.get_weather"), "a call in `recipient`"),
+        (replied() | {"tool_calls": [LIMA]}, "the record has a call in `tool_calls`"),
         (replied(tool_call=json.dumps(EGGS)), "has `tool_call`"),
         (replied(tool_calls=[EGGS], invalid_tool_calls=[{"args": "{"}]), "invalid_tool_calls"),
         (record(messages=[*replied()["messages"], said("tool", "On")]), "no call could be read"),
@@ -139,6 +157,8 @@ def test_a_reply_that_ended_well_is_kept():
     for fields in (
         logged(finish_reason="stop", stop_reason=128009),
         logged(finish_reason="END_TURN"),
+        logged(finish_reason="stop", stop_reason=None),
+        replied(offered=record()["tools"], considered=["get_weather"], recipient="all"),
         replied(usage={"server_tool_use": {"web_search_requests": 1}}) | {"stop_reason": "user_left"},
     ):
         assert references(read(fields)) == [("So", [])]
@@ -183,6 +203,8 @@ def test_no_header_or_key_is_stored_and_no_value_of_a_call_changes(tmp_path):
         ],
         "tools": [fetch, remote | {"headers": headers}],
         "extra_headers": headers,
+        "sent": [{"name": "Authorization", "value": "Basic hush"}, ["x-api-key", "hush"]],
+        "env": {"AZURE_OPENAI_KEY": "hush", "HF_TOKEN": "hush"},
         "trace": json.dumps({"spans": [{"http.request.header.x-team": "hush", "ms": 4}]}),
         "client": {
             "openai_api_key": "hush",

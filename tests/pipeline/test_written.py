@@ -173,6 +173,8 @@ def test_other_json_in_a_prompt_stays(prompt):
         '{"name": "Ada", "parameters": {"age": 36}}',
         'This came from get_weather: {"rain": 0}',
         "Action: drink more water.",
+        "Its signature is set_alarm(hour: int).",
+        "Reasoning ends at `</think>`, and stands between <think> and </think>.",
     ],
 )
 def test_a_reply_that_only_looks_like_a_call_stays_text(reply):
@@ -218,11 +220,31 @@ ALARM = json.dumps(CALLS[2])
         '<TOOLCALL>[{"name": "set_alarm", "kwargs": {"hour": 6}}]</TOOLCALL>',
         f"<TOOLCALL>[{ALARM}]</TOOLCALL>\n[TOOL_CALLS][{ALARM}]",
         f"Maybe <tool_call>{ALARM}</tool_call>? No.</think>It is set already.",
+        f"<thinking>Maybe <tool_call>{ALARM}</tool_call>? No.</thinking>It is set already.",
+        f"[THINK]Maybe <tool_call>{ALARM}</tool_call>? No.[/THINK]It is set already.",
+        f"<think>Either <tool_call>{ALARM}</tool_call> or",
+        f"<tool_call>{ALARM}</tool_call>\n<tool_response>ok</tool_response>\nIt is set.",
+        "[set_alarm(hour=6)]\nObservation: ok\nIt is set.",
+        "<|channel|>commentary to=set_alarm <|constrain|>json<|message|>{}",
+        '{"tool_uses": [{"recipient_name": "functions.set_alarm", "parameters": {"hour": 6}}]}',
+        "await set_alarm({hour: 6})",
+        'get_weather(city: "Bonn")',
     ],
 )
 def test_a_call_that_cannot_be_read_never_passes_for_a_reply(reply):
     with pytest.raises(CiprError, match=r"messages\[1\]: "):
         replying(reply)
+
+
+@pytest.mark.parametrize("made", ["", f"<tool_call>{ALARM}</tool_call>"])
+def test_reasoning_whose_opening_tag_was_in_the_prompt_is_set_apart(made):
+    turn = replying(f"Six, I guess.\n</think>\n\nVery well.{made}").messages[-1]
+    assert (turn.reasoning, turn.content, len(turn.calls)) == ("Six, I guess.", "Very well.", bool(made))
+
+
+def test_a_call_after_reasoning_in_other_tags_is_read():
+    turn = replying(f"<scratch_pad>Six.</scratch_pad>\n<tool_call>{ALARM}</tool_call>").messages[-1]
+    assert (turn.content, len(turn.calls)) == ("<scratch_pad>Six.</scratch_pad>", 1)
 
 
 def test_text_may_repeat_a_turns_calls_but_not_add_to_them():

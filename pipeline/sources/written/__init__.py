@@ -3,6 +3,7 @@
 from ....core.chat import read_sample, write_messages
 from ....core.errors import CiprError
 from ....core.linking import anchor, link_calls
+from ....core.notations.base import END_THINK, THINK
 from ....core.records import Call, Message, Sample, Tool
 from .calls import with_calls
 from .foreign import check_no_call
@@ -28,13 +29,22 @@ def read_written(given: Sample, catalog: tuple[Tool, ...]) -> Sample:
                 raise CiprError(f"messages[{number}]: {error}") from None
             is_written |= turn is not message
             calls = calls + turn.calls if messages and messages[-1].role == "assistant" else turn.calls
-            messages.append(turn)
+            messages.append(_with_reasoning_apart(turn))
         elif is_written and message.role != "system":
             beside = (*messages[-1:], *sample.messages[number + 1 : number + 2])
             messages += results_in(message, calls, is_alone=all(each.role != "tool" for each in beside))
         else:
             messages.append(message)
     if not is_written:
-        return sample
+        return sample.replace(messages=tuple(messages))
     numbered = read_sample({"messages": write_messages(messages)})  # gives calls ids, and results their calls
     return link_calls(sample.replace(messages=numbered.messages))
+
+
+def _with_reasoning_apart(turn: Message) -> Message:
+    """Where a chat template opens the reasoning in the prompt, the reply has only the closing tag."""
+    if END_THINK not in turn.content or turn.reasoning:
+        return turn
+    thought, _, answer = turn.content.partition(END_THINK)
+    is_quoted = THINK in thought or thought.count("`") % 2
+    return turn if is_quoted else turn.replace(reasoning=thought.strip(), content=answer.strip())

@@ -8,9 +8,9 @@ from ....core.errors import CiprError
 from ....core.jsontext import Json
 from ....core.literals import value_at
 from ....core.notations import NOTATIONS
-from ....core.notations.base import after, skip_space
+from ....core.notations.base import MUSING_TAGS, after, after_musing, skip_space
 from ....core.records import Call, Message, Tool
-from .tags import CALL_TAGS, after_separators, values_until
+from .tags import CALL_TAGS, RESULT_TAGS, after_separators, values_until
 
 # Code in a reply may quote any notation.
 CODE = r"```.*?```|`[^`\n]+`(?![A-Za-z])"
@@ -20,6 +20,8 @@ _OPENER = re.compile(
     re.DOTALL,
 )
 _FUNCTION = re.compile(r"<function=[^<>\n]+>\s*(?:<parameter=.*?</parameter>\s*)?</function>", re.DOTALL)
+_END_OF_REASONING = re.compile(rf"[<\[]/{MUSING_TAGS}[>\]]", re.IGNORECASE)
+_RESULT = re.compile(rf"^[ \t]*(?:<{RESULT_TAGS}>|Observation:)", re.MULTILINE | re.IGNORECASE)
 _NAME = re.compile(r"[^()\[\]<>,\n]+(?=\()")
 _KEY = re.compile(r"""(["']?)([^=,()'"\n]++)\1\s*+=\s*""")
 _ARGUMENTS = re.compile(rf"\(\s*+(?:\)|{_KEY.pattern})")
@@ -40,8 +42,11 @@ def with_calls(turn: Message, tools: Sequence[Tool]) -> Message:
             done = position = found[1]
     if not prose:
         return turn
-    if any("</think>" in part for part in (*prose[1:], text[done:])):
-        raise CiprError("a call stands before </think>, and so may only have been considered")
+    later = "\n".join((*prose[1:], text[done:]))
+    if _END_OF_REASONING.search(later) or after_musing(text) > len(prose[0]):
+        raise CiprError("a call stands in reasoning, and so may only have been considered")
+    if _RESULT.search(later):
+        raise CiprError("a result stands in the same turn as its call, which would teach to make results up")
     made = [(call.name, call.arguments) for call in turn.calls]
     if made and any((call.name, call.arguments) not in made for call in calls):
         raise CiprError("its text holds other calls than its `tool_calls`")

@@ -6,7 +6,7 @@ from ....core.errors import CiprError
 from ....core.records import Sample
 from .calls import CODE
 
-_KEY = r"""["'](?:name|function|tool|action|(?:tool|function|api)_name)["']\s*:\s*"""
+_KEY = r"""["'](?:name|function|tool|action|(?:tool|function|api|recipient)_name)["']\s*:\s*"""
 _ARGUMENTS = r"""["'](?:arguments|args|parameters|params|(?:tool_|action_)?input)["']\s*:"""
 _MARKED = re.compile(
     # A tag or special token, with more than prose after it.
@@ -22,7 +22,7 @@ _WHOLLY_LIST = re.compile(r"\s*\[([^()\[\],\n]*[^()\[\],\s])\((?:\)|[\w -]+=).*\
 # Each has the name of what is called as its only group. These count in code too.
 _AS_DATA = (
     # With a description or a schema, the reply only tells of the tool.
-    rf"""{_KEY}["']([^"'\n]+)["'](?!\s*,\s*(?:["']description|{_ARGUMENTS}\s*\{{\s*["']type["']\W+object))""",
+    rf"""{_KEY}["'](?:functions\.)?([^"'\n]+)["'](?!\s*,\s*(?:["']description|{_ARGUMENTS}\s*\{{\s*["']type["']\W+object))""",
     r"^[ \t-]*(?:name|tool|function): *([^\n]+)\n\s*(?:arguments|args|parameters):",
     r"""\A[\s\[]*\{\s*["']([^"'\n]+)["']\s*:\s*(?:\{|["']\{)""",
     r"^[ \t]*(?:<\w+>\s*)?<function=([^<>\n]+)>",
@@ -31,6 +31,8 @@ _AS_DATA = (
 )
 _AS_TEXT = (
     r"""(?<![\w.-])(?:functions\.)?([\w.-]+)\(\s*(?:\w+\s*=\s*["'\[{\d-]|\w+\s*=\s*(?i:true|false)|\{\s*["'])""",
+    r"""(?<![\w.-])([\w.-]++)\(\s*+\{?\s*+\w++:\s*+["'\[{\d-]""",
+    r"\bto=([\w.-]++)\s*+<\|",
     r"""^[ \t]*([\w.-]+)\((?:["'\d][^\n]*)?\)[ \t]*$""",
     r"""\[([^()\[\],\n]+)\(["'\d{\[][^\n]*\)\](?!\()""",
     r"""^[ \t]*([\w.-]+):\s*\{\s*["']""",
