@@ -28,7 +28,10 @@ def call_order(messages: Sequence[Message]) -> list[int]:
             for number, call in enumerate(message.calls):
                 waiting[call.id].append((place, number))
         elif message.role == "tool" and (calls := waiting.get(message.call_id)):
-            rounds[-1][place] = calls.pop(0) if len(calls) > 1 else calls[0]
+            named = (at for at in calls if messages[at[0]].calls[at[1]].name == message.name)
+            rounds[-1][place] = answered = next(named, calls[0])
+            if len(calls) > 1:
+                calls.remove(answered)
     order = list(range(len(messages)))
     for results in rounds:
         for place, result in zip(results, sorted(results, key=results.__getitem__), strict=True):

@@ -83,7 +83,8 @@ class Completion:
         inbound.end(ending := choice.get("finish_reason"))
         repaired = await self._repaired(inbound.draft(), choice, ask) if ask else None
         rest = inbound.rest(repaired)
-        if (self._request.notation or repaired) and "tool_calls" in rest and ending == "stop":
+        is_ours = (self._request.notation or repaired) and ending == "stop"
+        if "tool_calls" in rest and (is_ours or ending == "function_call"):
             choice["finish_reason"] = "tool_calls"
         return rest
 

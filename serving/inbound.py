@@ -18,7 +18,7 @@ from .pieces import Calls
 from .repair import Attempt, Draft
 from .replies import opened, read_so_far, read_whole
 
-TRANSLATED = ("content", "tool_calls", *REASONING)
+TRANSLATED = ("content", "tool_calls", "function_call", *REASONING)
 
 
 class Inbound:
@@ -47,7 +47,8 @@ class Inbound:
         content = delta.get("content") or ""
         self._is_whole, self._is_in_parts = is_whole, isinstance(content, list)
         self._content += self._parts.add(content if self._is_in_parts else expect(content, str, "content"))
-        for piece in expect(delta.get("tool_calls") or [], list, "tool_calls"):
+        legacy = [{"function": delta["function_call"]}] if delta.get("function_call") else []  # often a copy
+        for piece in expect(delta.get("tool_calls") or legacy, list, "tool_calls"):
             self._calls.add(expect(piece, dict, "a call"), is_whole)
         if is_whole:
             self._asides = asides
@@ -82,6 +83,8 @@ class Inbound:
         parsed = self._said.calls[: 1 if request.one_call else None]
         self._given = self._calls.listed if self._is_whole else self._calls.distinct()
         self._attempts: list[Attempt] = [*map(_attempt, self._given), *parsed]
+        hidden = {tool.name for tool in self._exchange.request.tools} - {t.name for t in request.callable}
+        self._barred = [call for call in parsed if call.name in hidden]
 
     def draft(self) -> Draft:
         failed = self._garbled or (None if self._attempts else self._failure_to_call())
@@ -92,6 +95,9 @@ class Inbound:
         attempts, content = self._attempts if repaired is None else repaired, self._continued(self._said)
         if self._garbled and repaired is None:
             content = "\n".join(filter(None, (content, self._garbled.text)))
+        if self._barred and repaired is None and (notation := self._request.notation):
+            attempts = [each for each in attempts if not any(each is call for call in self._barred)]
+            content = "\n".join(filter(None, (content, notation.write_calls(self._barred))))
         calls = tuple(attempt for attempt in attempts if isinstance(attempt, Call))
         reasoning, in_parts = self._reasoning + self._said.reasoning, self._parts.reasoning
         meant = self._exchange.arguments_meant(Message("assistant", content, reasoning + in_parts, calls))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from ..errors import CiprError
 from ..records import Message
+from .base import after_musing
 
 _ANY_CALL = (
     r"</?tool_call|<function[=_]|<invoke name=|\[TOOL_CALLS]|<\W(?:python_tag|tool.call)|to=functions\.",
@@ -21,11 +22,12 @@ def check_abstains(reply: Message, names: Collection[str], cut_off: bool) -> Non
     """Refuse a reply that makes no call only because something went wrong. `names` are those on offer."""
     if reply.calls:
         return
-    if (cut_off or reply.reasoning) and not reply.content.strip():
+    answer = reply.content[(mused := after_musing(reply.content)) :]
+    if (cut_off or reply.reasoning or mused) and not answer.strip():
         raise CiprError("it ends before any answer")
     offered = f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"
     patterns = [*_ANY_CALL, _CALL_TO.format(offered)]
     if cut_off:
         patterns.append(_UNFINISHED)
-    if attempt := re.search("|".join(patterns), reply.content, re.DOTALL):
-        raise CiprError(f"a call that does not parse, at {reply.content[attempt.start() :][:40]!r}")
+    if attempt := re.search("|".join(patterns), answer, re.DOTALL):
+        raise CiprError(f"a call that does not parse, at {answer[attempt.start() :][:40]!r}")

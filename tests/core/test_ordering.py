@@ -28,3 +28,9 @@ def message(word):
 def test_results_change_places_among_themselves(given, shown):
     words = given.split()
     assert [words[place] for place in call_order(list(map(message, words)))] == shown.split()
+
+
+def test_names_tell_apart_the_results_of_calls_that_share_an_id():
+    turn = Message("assistant", calls=tuple(Call(name, {}, "0") for name in "fgfh"))
+    results = [Message("tool", name=name, call_id="0") for name in "hffg"]
+    assert call_order([turn, *results]) == [0, 2, 4, 3, 1]

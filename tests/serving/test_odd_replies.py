@@ -167,6 +167,44 @@ def test_a_closing_tag_in_a_value_ends_no_reasoning(serve, notation, thinking):
     assert len(ChatRequest(sample(), NOTATIONS[notation]).parse({"content": said}, "stop").calls) == 1
 
 
+@pytest.mark.parametrize("tags", ["<thinking> </thinking>", "[THINK] [/THINK]", "<seed:think> </seed:think>"])
+def test_a_call_in_other_tags_for_reasoning_is_not_made_or_repaired(serve, tags):
+    write, served = NOTATIONS["hermes"].write_turn, serve(notation="hermes", repair=True)
+    thought = f"Or {write(reply(call('function_02', minutes=1)))}?".join(tags.split())
+    for turn in (reply(content="Where?"), reply(call("function_01", city="Oslo"))):
+        said = thought + write(turn)
+        served.reply_with(
+            completion(said), [chunk(role="assistant"), *(chunk(content=c) for c in said), STOP]
+        )
+        text = thought.replace("function_02", "set_timer") + turn.content
+        expected = ("", text, [("get_weather", {"city": "Oslo"})] * len(turn.calls))
+        assert served.turn() == served.turn(stream=True) == expected
+
+
+def test_a_call_to_a_tool_that_tool_choice_hid_stays_text(serve):
+    said = NOTATIONS["hermes"].write_turn(reply(call("function_01", city="Oslo"), call("function_02")))
+    served = serve(notation="hermes")
+    served.reply_with(completion(said), [chunk(role="assistant"), chunk(content=said), STOP])
+    for stream in (False, True):
+        _, text, calls = served.turn(
+            stream, tool_choice={"type": "function", "function": {"name": "set_timer"}}
+        )
+        assert calls == [("set_timer", {})] and '"get_weather"' in text
+
+
+@pytest.mark.parametrize("has_both", [False, True])
+def test_the_deprecated_field_for_a_call_carries_no_label(serve, has_both):
+    made = {"name": "function_02", "arguments": '{"minutes": 4}'}
+    said = {"role": "assistant", "function_call": made}
+    said |= {"tool_calls": [{"index": 0, "id": "a", "function": made}]} if has_both else {}
+    whole = {"choices": [{"message": said, "finish_reason": "function_call"}]}
+    served = serve()
+    served.reply_with(whole, [chunk(**said), chunk("function_call")])
+    for stream in (False, True):
+        text = served.post(stream=stream).text
+        assert text.count("set_timer") == 1 and "function_" not in text
+
+
 def test_a_reply_may_speak_of_both_tags(serve):
     said = "Put it between <think> and </think> tags."
     assert serve(lambda *_: completion(said), notation="hermes").turn() == ("", said, [])
