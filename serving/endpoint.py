@@ -28,16 +28,8 @@ _BAD_CALL = re.compile(
     "failed to parse (tool call|input at pos)|error parsing tool call|tool_use_failed", re.IGNORECASE
 )
 # How servers say that the model ended its reply, or ran into the limit. Any other ending is their doing.
-_FINISHED = (
-    "stop",
-    "tool_calls",
-    "function_call",
-    "tool_use",
-    "eos",
-    "eos_token",
-    "end_turn",
-    "stop_sequence",
-)
+_ENDED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_FINISHED = (*_ENDED, "tool_calls", "function_call", "tool_use")
 _AT_THE_LIMIT = ("length", "max_tokens", "model_length")
 _SHORTEST_SECRET = 20  # a shorter key, such as EMPTY, may stand in a reply by chance
 
@@ -195,11 +187,11 @@ def _unfinished(choice: Json, tokens: int | None) -> str | None:
         return None if message.get("tool_calls") else "the endpoint did not finish the reply"
     if (ending := str(ending).lower()) not in (*_FINISHED, *_AT_THE_LIMIT):
         return f"the endpoint stopped the reply: {ending}"
-    if ending != "stop" or any(value for key, value in message.items() if key != "role"):
+    if any(value for key, value in message.items() if key != "role"):
         return None
     # A model may say nothing, which takes a token. Where none are counted, the server must at least say so.
-    is_silent = tokens if tokens is not None else message.get("content") == "" and "finish_reason" in choice
-    return None if is_silent else "the endpoint sent an empty reply"
+    says_so = ending not in _ENDED or (message.get("content") == "" and "finish_reason" in choice)
+    return None if (says_so if tokens is None else tokens) else "the endpoint sent an empty reply"
 
 
 def _seconds(retry_after: str) -> float:

@@ -234,6 +234,8 @@ def test_any_key_is_found_however_a_server_escapes_it():
         completion(calls=[("get_weather", '{"ci')], finish_reason="abort"),
         completion(),
         completion("", usage={"completion_tokens": 0}),
+        completion(finish_reason="end_turn"),
+        completion("", finish_reason="length", usage={"completion_tokens": 0}),
         completion("It", error={"message": "the provider went away"}),
         {"choices": [{"message": {"role": "assistant", "content": ""}}]},
     ],
