@@ -48,7 +48,7 @@ class Upstream(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
         said = {"role": "assistant", "content": "I will use function_01."}
-        called = {"tool_calls": [{"index": 0} | call("function_01", arg_01=10)]}
+        called = {"tool_calls": [{"index": 0} | call("function_01", limit=10)]}
         if b'"stream":true' in body:
             choices = ({"delta": said}, {"delta": called}, {"delta": {}, "finish_reason": "tool_calls"})
             events = [*(json.dumps({"choices": [{"index": 0} | choice]}) for choice in choices), "[DONE]"]
