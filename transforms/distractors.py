@@ -30,8 +30,8 @@ class AddDistractors(Step, frozen=True):
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         count = context.rng.randint(0, self.count) if self.vary else self.count
         room = count if self.up_to is None else max(0, min(count, self.up_to - len(sample.tools)))
-        if self.vary and not (room and _always_calls(sample)):
-            return sample
+        if not (room and _always_calls(sample)):
+            return sample if self.vary else None
         topic = Topic(sample)
         donors: Iterable[Tool] = _shuffled_donors(context)
         if self.pick == "similar":
