@@ -11,6 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..core.errors import CiprError
 from .recipe import Recipe
 
+# Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 
 def choose_weights(model: PreTrainedModel, recipe: Recipe) -> Any:
     """In place. With LoRA, what is returned can switch the adapters off, and merge them."""
@@ -47,8 +50,11 @@ def _add_lora(model: PreTrainedModel, recipe: Recipe) -> Any:
             raise CiprError(f"the model has no module {target!r} for --lora-target")
         if any(getattr(module, "weight", None) is model.get_input_embeddings().weight for module in modules):
             raise CiprError(f"--lora-target {target} holds the embeddings, and could not be merged exactly")
+    fused = ["out_proj"] if model.config.model_type in _MAMBAS and not recipe.lora_target else None
     try:
-        config = peft.LoraConfig(r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets)
+        config = peft.LoraConfig(
+            r=recipe.lora_rank, lora_alpha=alpha, target_modules=targets, exclude_modules=fused
+        )
         lora = peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise CiprError(f"cannot add LoRA: {error}") from None

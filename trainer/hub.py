@@ -26,8 +26,7 @@ def open_dataset(data: str) -> Dataset:
 
     A shard is downloaded when it is first read.
     """
-    named = _REPO.fullmatch(data)
-    if not named or Path(data.partition("/")[0]).is_dir():
+    if not (named := _on_the_hub(data)):
         return Dataset(data)
 
     def download(file: str, revision: str | None) -> Path:
@@ -36,6 +35,10 @@ def open_dataset(data: str) -> Dataset:
 
     snapshot = download(INDEX, named[2]).parent  # named after its commit
     return Dataset(snapshot, fetch=lambda shard: download(shard, snapshot.name))
+
+
+def _on_the_hub(place: str) -> re.Match[str] | None:
+    return None if Path(place.partition("/")[0]).is_dir() else _REPO.fullmatch(place)
 
 
 def check_target(recipe: Recipe) -> None:
@@ -88,9 +91,10 @@ def _replaceable(recipe: Recipe, new: dict[str, Path]) -> tuple[Branch, set[str]
 
 
 def _without_paths(info: ModelInfo) -> ModelInfo:
-    def shown(place: str) -> str:
-        # That class splits at either slash.
-        return place if _REPO.fullmatch(place) else PureWindowsPath(without_credentials(place)).name
+    def shown(key: str, place: str) -> str:
+        if key in ("data", "model") and _on_the_hub(place):
+            return place
+        return PureWindowsPath(without_credentials(place)).name  # which splits at either slash
 
-    places = {key: shown(info.recipe[key]) for key in PLACES if info.recipe.get(key)}
+    places = {key: shown(key, info.recipe[key]) for key in PLACES if info.recipe.get(key)}
     return structs.replace(info, recipe=info.recipe | places)

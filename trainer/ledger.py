@@ -9,14 +9,15 @@ from msgspec import Struct
 
 from ..core.errors import CiprError
 from ..support.files import read_versioned, write_json
-from ..support.model_info import FILE
+from ..support.model_info import FILE, SAMPLES
 
 LEDGER = ".cipr-run"
 FORMAT_VERSION = 1
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-_UNLISTED = (
-    *("metrics.jsonl", "validation.jsonl", "rollouts.jsonl", FILE, "README.md", "config.json", WEIGHTS),
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+_LOGS = ("metrics.jsonl", "validation.jsonl", "rollouts.jsonl")
+_OF_A_MODEL = (
+    *(FILE, SAMPLES, "README.md", "config.json", "generation_config.json", WEIGHTS),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 
 
@@ -75,11 +76,16 @@ def weight_files(index: Path) -> list[str]:
 
 
 def _unlisted(folder: Path) -> list[str]:
-    """Release 0.1 kept no list, and none comes with a model from the Hub. The indexes name their shards."""
-    if not any((folder / sign).exists() for sign in (LEDGER, FILE, "metrics.jsonl")):
+    """Release 0.1 kept no list, and none comes with a model from the Hub."""
+    if not any((folder / sign).exists() for sign in (LEDGER, FILE, _LOGS[0])):
         return []
-    files = [*_UNLISTED, *weight_files(folder / WEIGHTS_INDEX)]
-    for index in folder.glob("checkpoints/step-*/checkpoint.json"):
-        place, shards = index.parent.relative_to(folder).as_posix(), json.loads(index.read_bytes())["shards"]
-        files += [f"{place}/{index.name}", *(f"{place}/state-{n}.safetensors" for n in range(shards))]
-    return [file for file in files if (folder / file).is_file()]
+    paths = [folder / log for log in _LOGS]
+    for name in ("checkpoint.json", "state-[0-9]*.safetensors"):  # whole, or cut short by a kill
+        paths += [
+            *folder.glob(f"checkpoints/step-[0-9]*/{name}"),
+            *folder.glob(f"checkpoints/.step-*/{name}"),
+        ]
+    if (folder / FILE).is_file():
+        paths += [folder / file for file in (*_OF_A_MODEL, *weight_files(folder / WEIGHTS_INDEX))]
+        paths += folder.glob("additional_chat_templates/*.jinja")
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]

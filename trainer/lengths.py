@@ -17,28 +17,32 @@ class Size(NamedTuple):
 
     fitting: list[int]  # numbered among the reference turns
     long_turns: int  # how many others there are
-    longest_turn: int
+    longest_turn: int  # of those that were rendered in place, which the last one always is
     trained_tokens: int
     turns_with_hidden_text: int
     calls: int
 
 
-def size_of(pair: Pair, encoder: Encoder, max_length: int | None, prompts_only: bool) -> Size | str:
+def size_of(
+    pair: Pair, encoder: Encoder, max_length: int | None, prompts_only: bool, whole: bool = False
+) -> Size | str:
     """Or why the pair cannot be used. Both sides count for any method, so that runs compare fairly."""
     try:
         canonical, perturbed = (
             _Side(side, encoder, max_length, prompts_only) for side in (pair.canonical, pair.perturbed)
         )
         ours, theirs = canonical.fitting(), perturbed.fitting()
+        fitting = sorted(ours.keys() & theirs.keys())
+        for side in (canonical, perturbed) if fitting else ():
+            side.length(fitting[-1])
     except CiprError as error:
         return str(error)
-    fitting = sorted(ours.keys() & theirs.keys())
-    if canonical.indices and not fitting:
+    if len(fitting) < len(canonical.indices) and (whole or not fitting):
         return f"longer than {max_length:,} tokens"
     return Size(
         fitting,
         len(canonical.indices) - len(fitting),
-        max((side.length(fitting[-1]) for side in (canonical, perturbed) if fitting), default=0),
+        max((side.measured.get(n, 0) for side in (canonical, perturbed) for n in fitting), default=0),
         sum(ours[n].targets + theirs[n].targets for n in fitting),
         0 if prompts_only else sum(not ours[n].is_whole for n in fitting),
         sum(len(ours[n].message.calls) for n in fitting),
@@ -61,14 +65,16 @@ class _Side:
         self._sample, self._encoder, self._prompts_only = sample, encoder, prompts_only
         self._limit = max_length or sys.maxsize
         self.indices = trained_turns(sample)
+        self.measured: dict[int, int] = {}
         self._in_place = functools.cache(lambda n: encoder.turn(sample, self.indices[n], decisions=False))
 
     def length(self, number: int) -> int:
         turn = self._in_place(number)
-        return len(turn.prompt) + (0 if self._prompts_only else len(turn.completion))
+        self.measured[number] = len(turn.prompt) + (0 if self._prompts_only else len(turn.completion))
+        return self.measured[number]
 
     def fitting(self) -> dict[int, Turn]:
-        """A later prompt bounds a turn's own, but for reasoning, which templates drop as they go on.
+        """A later prompt bounds a turn's own, but for what templates hide as they go on.
 
         So only a turn that the bound leaves in doubt is rendered after its whole history.
         """
@@ -76,10 +82,11 @@ class _Side:
         if numbers and self.length(numbers[-1]) > self._limit:
             end = bisect.bisect(numbers, self._limit, key=lambda n: len(self._in_place(n).prompt))
             numbers = numbers[:end]
-        turns, bound, reasoning = {}, self._limit, self._reasoning_in_prompts()
+        turns, bound, hidden = {}, self._limit, self._hidden_later()
         for number in reversed(numbers):
-            turn = self._in_place(number) if number == numbers[-1] else self._alone(number)
-            if bound + reasoning[self.indices[number]] + turn.targets > self._limit:
+            # A template may refuse a turn that opens the conversation, and accept all that follow it.
+            turn = self._in_place(number) if number in (0, numbers[-1]) else self._alone(number)
+            if bound + hidden[self.indices[number]] + turn.targets > self._limit:
                 bound = len(self._in_place(number).prompt)
                 if self.length(number) > self._limit:
                     continue
@@ -93,10 +100,10 @@ class _Side:
         tools = tuple(tool for tool in self._sample.tools if tool.name in called)
         return self._encoder.turn(Sample((Message("user", "Go on."), message), tools), 1, decisions=False)
 
-    def _reasoning_in_prompts(self) -> list[int]:
-        """For each message, the bytes of reasoning between the latest request and it. No token is shorter."""
+    def _hidden_later(self) -> list[int]:
+        """For each message, the bytes of reasoning and of text beside calls since the latest request."""
         sizes = [0]
         for message in self._sample.messages:
-            shown = len(message.reasoning.encode()) if self._encoder.prompter.thinking else 0
-            sizes.append(0 if message.role == "user" else sizes[-1] + shown)
+            text = message.reasoning * self._encoder.prompter.thinking + message.content * bool(message.calls)
+            sizes.append(0 if message.role == "user" else sizes[-1] + len(text.encode()))
         return sizes

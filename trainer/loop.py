@@ -71,6 +71,7 @@ def train(recipe: Recipe) -> Result:
 
     if done == steps:
         inform(f"{folder.path} holds this run already.")
+        folder.remove_checkpoints()  # which a kill may have left
     else:
         if pushes:
             hub.check_target(recipe)
@@ -116,8 +117,8 @@ def _find_start(
         return prepared, identity, checkpoint.step
     if recipe.resume and folder.earlier:
         earlier = msgspec.convert(folder.earlier, Identity, from_attributes=True).migrated(processes.device)
-        prepared, identity = prepared_after(earlier)
         try:
+            prepared, identity = prepared_after(earlier)
             earlier.check_same(identity, folder.path)
             if (done := folder.earlier.steps) != prepared.plan.steps:
                 raise CiprError(f"{folder.path} holds a run that failed after step {done}: pass --overwrite")
@@ -157,8 +158,7 @@ class _Run:
                 )
                 is_last, must_stop = step == plan.steps, any(processes.gather(sigterm.is_set()))
                 must_save = must_stop or self.checkpoints.is_due(step)
-                is_checked = is_last or must_save or self._watchdog.is_due(step)
-                if is_checked and (fault := self._watchdog.check(step, metrics)):
+                if fault := self._watchdog.watch(step, metrics, now=is_last or must_save):
                     self._give_up(step, fault)
                 if is_last or (recipe.validate_every and step % recipe.validate_every == 0):
                     self._validate(step)

@@ -88,12 +88,14 @@ class RunFolder:
 
     def finish(self) -> None:
         """After `save`."""
-        checkpoints = self.ledger.under(CHECKPOINTS)
-        if self.is_main and self.working == self.path:
-            self.ledger.remove(checkpoints)
-        elif self.is_main:
-            write_json(self.working / _MOVING, sorted(self.ledger.files - checkpoints))
+        if self.is_main and self.working != self.path:
+            write_json(self.working / _MOVING, sorted(self.ledger.files - self.ledger.under(CHECKPOINTS)))
             complete_replacing(self.path)
+        self.remove_checkpoints()
+
+    def remove_checkpoints(self) -> None:
+        if self.is_main and (checkpoints := (ledger := Ledger(self.path)).under(CHECKPOINTS)):
+            ledger.remove(checkpoints)
 
 
 def complete_replacing(folder: Path) -> None:

@@ -87,7 +87,9 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
     if is_grpo:
         encoder.prompter.check_parsable()
 
-    measure = functools.partial(size_of, encoder=encoder, max_length=max_length, prompts_only=is_grpo)
+    measure = functools.partial(
+        size_of, encoder=encoder, max_length=max_length, prompts_only=is_grpo, whole=recipe.drop_long
+    )
     training.keep_usable(measure, processes)
     inform(f"Training on {training.survey}.")
     if hidden := training.survey.turns_with_hidden_text:

@@ -50,6 +50,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     notation: Annotated[NotationSetting, about("How tools and calls are written.")] = "auto"
     thinking: Annotated[ThinkingSetting, about("Whether turns begin with reasoning.")] = "auto"
     max_length: Annotated[Count | None, about("Leave out longer turns; for grpo, prompts.")] = None
+    drop_long: Annotated[bool, about("Drop the whole pair of such a turn.")] = False
     max_dropped: Annotated[float, Meta(ge=0, le=1), about("Stop if more pairs are dropped.")] = 0.05
 
     epochs: Annotated[Count | None, about("Passes over the data. Default: 1, or up to --max-steps.")] = None

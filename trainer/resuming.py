@@ -22,7 +22,7 @@ _FREE_TO_CHANGE = frozenset(
 _DEFAULTS = structs.asdict(Recipe(data="", model=""))
 # The settings that a recipe may leave open, each with what release 0.1 then took.
 _OPEN: Json = {"batch_size": 8, "learning_rate": 4e-4, "warmup_steps": 0, "schedule": "constant"}
-_OPEN |= {"lora_rank": None, "freeze_layers": None, "hold_out": None, "precision": "auto"}
+_OPEN |= {"lora_rank": None, "freeze_layers": None, "hold_out": None, "precision": "auto", "drop_long": False}
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class Identity(Struct, frozen=True, kw_only=True):
         )
 
     def migrated(self, device: torch.device) -> "Identity":
-        """Release 0.1 held nothing out, wrote null for 0, and took bf16 only on CUDA."""
+        """Release 0.1 dropped long pairs, held nothing out, wrote null for 0, and took bf16 only on CUDA."""
         if self.chosen is not None:
             return self
         recipe = _DEFAULTS | self.recipe
@@ -55,7 +55,7 @@ class Identity(Struct, frozen=True, kw_only=True):
         if recipe["precision"] == "auto":
             recipe["precision"] = "bf16" if device.type == "cuda" and uses_bf16("auto", device) else "fp32"
         recipe |= {key: recipe[key] or 0 for key in ("hold_out", "lora_rank", "freeze_layers")}
-        return structs.replace(self, recipe=recipe, chosen=chosen)
+        return structs.replace(self, recipe=recipe | {"drop_long": True}, chosen=chosen)
 
     def continued_by(self, recipe: Recipe) -> Recipe:
         """What was chosen for this run stays, although another machine might choose otherwise."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 
@@ -23,30 +24,35 @@ class Watchdog:
 
     def __init__(self, learner: Learner, pairs: Sequence[Pair], step: int) -> None:
         self._learner, self._pairs, self._first_step = learner, pairs[:_PAIRS], step
-        self._start = self._cross_entropy()
-        self._first_reward: float | None = None
+        self._start = self._lowest = self._cross_entropy()
+        self._rewards: list[float] = []
         self._weights = [local(parameter).to("cpu", copy=True) for parameter in learner.parameters.values()]
         self.good_step = step
 
-    def is_due(self, step: int) -> bool:
-        """Most often early, when harm is likeliest."""
+    def watch(self, step: int, metrics: Metrics, now: bool) -> str | None:
+        """What is wrong with the weights after `step`. It looks if told to `now`, and most often early."""
+        self._rewards += [metrics["reward"]] if "reward" in metrics else []
         taken = step - self._first_step
-        return taken.bit_count() == 1 or taken % _STEPS_BETWEEN == 0
-
-    def check(self, step: int, metrics: Metrics) -> str | None:
-        """What is wrong with the weights after `step`. If nothing is, they become the ones to go back to."""
-        now, is_rewarded = self._cross_entropy(), False
-        if "reward" in metrics:  # which may rightly lead away from the references
-            self._first_reward = metrics["reward"] if self._first_reward is None else self._first_reward
-            is_rewarded = metrics["reward"] >= self._first_reward
-        if not math.isfinite(now):
+        if not (now or taken.bit_count() == 1 or taken % _STEPS_BETWEEN == 0):
+            return None
+        loss, gain = self._cross_entropy(), self._gain_in_reward()
+        if not math.isfinite(loss):
             return "the loss is not finite"
-        if now > 2 * self._start + 1:
-            return None if is_rewarded else f"the cross-entropy rose from {self._start:.2f} to {now:.2f}"
-        for copy, parameter in zip(self._weights, self._learner.parameters.values(), strict=True):
-            copy.copy_(local(parameter))
-        self.good_step = step
+        self._lowest = min(self._lowest, loss)
+        has_risen = loss > max(self._start, 2 * self._lowest + 1)
+        # A reward may rightly lead away from the references.
+        if has_risen and (gain < 0 or not self._rewards):
+            return f"the cross-entropy rose from {self._lowest:.2f} to {loss:.2f}"
+        if gain > 0 or not has_risen:
+            for copy, parameter in zip(self._weights, self._learner.parameters.values(), strict=True):
+                copy.copy_(local(parameter))
+            self.good_step = step
         return None
+
+    def _gain_in_reward(self) -> float:
+        """From the first steps to the latest ones."""
+        count = min(_STEPS_BETWEEN, len(self._rewards) // 2)
+        return fmean(self._rewards[-count:]) - fmean(self._rewards[:count]) if count else 0
 
     @torch.no_grad()
     def go_back(self) -> None:

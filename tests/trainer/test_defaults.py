@@ -163,6 +163,36 @@ def test_the_turns_that_fit_are_those_that_rendering_each_would_find(max_length,
     assert size.trained_tokens == 2 * sum(turns[n].targets for n in size.fitting) > 0
 
 
+def test_text_that_a_template_hides_later_still_counts_in_the_turns_that_see_it():
+    encoder = Encoder(Prompter(tiny.tokenizer(template=tiny.real_template("gptoss"))))
+    chain = [
+        assistant(call("get_weather", city="Oslo"), content="Let me see. " * 150),
+        conversation(1)[2],
+    ] * 3
+    pair = pair_of(
+        sample(messages=[user("Rain?"), *chain, assistant(content="Yes."), *conversation(1)]), steps=()
+    )
+    lengths = [len(turn.prompt + turn.completion) for turn in encoder.encode(pair.canonical, decisions=False)]
+    assert lengths[-1] < lengths[0] < lengths[1]
+    assert size_of(pair, encoder, lengths[0], False).fitting == [0, 4, 5]
+    assert size_of(pair, encoder, lengths[0], False, whole=True) == f"longer than {lengths[0]:,} tokens"
+
+
+def test_a_greeting_that_the_template_refuses_is_found_before_training():
+    encoder = Encoder(Prompter(tiny.tokenizer(template=tiny.real_template("qwen3_5_think"))))
+    messages = [{"role": "system", "content": "Be brief."}, assistant(content="Welcome."), *conversation(2)]
+    assert "the chat template refuses" in size_of(pair_of(sample(messages=messages)), encoder, None, False)
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "qwen3.5"])
+def test_the_default_lora_suits_recurrent_models(tmp_path, monkeypatch, architecture, capsys):
+    monkeypatch.setattr(defaults, "_LAPTOP_MEMORY", 0)
+    data = build_records(tmp_path, [record()], perturbations={"same": []}).folder
+    source = tiny.save(tmp_path / "model", architecture)
+    train(Recipe(data=str(data), model=source, out=str(tmp_path / "run"), notation="compact"))
+    assert "LoRA of rank 16 above layer 1" in capsys.readouterr().err
+
+
 def test_measuring_a_conversation_takes_linear_work(monkeypatch):
     encoder, work = Encoder(Prompter(tiny.tokenizer())), []
     render = encoder.prompter.prompt
