@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from accelerate import tracking
 from msgspec import structs
@@ -35,7 +36,7 @@ def tracked(recipe: Recipe, folder: RunFolder) -> Iterator[Callable[[Metrics, in
             tracker.log(metrics, step=step)
 
     def events() -> set[str]:
-        paths = folder.working.glob("tensorboard/**/events.*")
+        paths = filter(Path.is_file, folder.working.glob("tensorboard/**/*"))
         return {path.relative_to(folder.working).as_posix() for path in paths}
 
     with contextlib.ExitStack() as stack:
