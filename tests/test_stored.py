@@ -11,6 +11,7 @@ import tiny
 from cipr.core import CiprError, Pair
 from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
+from cipr.pipeline.publishing.contents import write_descriptions
 from cipr.support.model_info import ModelInfo
 from cipr.trainer import Recipe, train
 from cipr.transforms import Canonicalize
@@ -38,6 +39,12 @@ def test_dataset_version_2():
     assert dataset.info.card == hashlib.sha256((dataset.folder / "README.md").read_bytes()).hexdigest()
     rows = all_rows(dataset)
     assert [Pair.from_row(row).to_row().items() <= row.items() for row in rows] == [True, True]
+
+
+def test_a_dataset_of_version_1_is_published_as_version_2(tmp_path):
+    write_descriptions(Dataset(STORED / "dataset-v1"), tmp_path, "team/pairs", None)
+    info = Dataset(tmp_path).info
+    assert info.format_version == 2 and info.card
 
 
 def test_model_info_version_1():
