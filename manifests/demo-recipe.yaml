@@ -1,9 +1,8 @@
-# A few steps, to see the whole path work on a laptop.
+# One pass over the demo's pairs. A model that has yet to learn to call wants a high rate, and short prompts.
 data: ../out/demo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 out: ../out/demo-model
 overwrite: true
-max_steps: 10
-batch_size: 2
-learning_rate: 1e-4
-validation_size: 8
+notation: compact
+learning_rate: 2e-3
+validation_size: 48

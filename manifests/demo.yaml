@@ -1,11 +1,15 @@
 # Template-generated requests in ten small domains. Two are held out, so validation sees only new tools.
 sources:
   - name: seen
-    synthetic: {samples: 160, domains: [banking, devops, food, health, home, media, office, shopping]}
+    synthetic:
+      samples: 220
+      domains: [banking, devops, food, health, home, media, office, shopping]
+      max_tools: 3
+      parallel: 0
+      no_call: 0
     license: Apache-2.0
   - name: unseen
-    synthetic: {samples: 16, domains: [study, travel]}
+    synthetic: {samples: 48, domains: [study, travel], max_tools: 3, parallel: 0, no_call: 0}
     license: Apache-2.0
     split: validation
-variants: 2
 output: ../out/demo
