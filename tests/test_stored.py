@@ -12,8 +12,9 @@ from cipr.core import CiprError, Pair
 from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
 from cipr.pipeline.publishing.contents import write_descriptions
-from cipr.support.model_info import ModelInfo
-from cipr.trainer import Recipe, train
+from cipr.support.model_info import ModelInfo, TrainedSamples
+from cipr.trainer import Recipe, resuming, train
+from cipr.trainer.ledger import Ledger
 from cipr.transforms import Canonicalize
 from helpers import ROOT, all_rows, line, read_jsonl
 
@@ -76,11 +77,30 @@ def test_evaluation_run_version_2(tmp_path):
     assert pq.read_table(run / "results.parquet", columns=list(rows[0])).to_pylist() == rows
 
 
-def test_checkpoint_version_1(tmp_path, monkeypatch):
+def test_model_version_2(tmp_path):
+    folder, dataset = STORED / "model-v2", Dataset(STORED / "dataset-v1")
+    assert "learning_rate" in ModelInfo.read(folder).chosen
+    assert set(TrainedSamples.read(folder).fingerprints) == {
+        mark for row in all_rows(dataset) for mark in dataset.fingerprints(row)
+    }
+    assert {"model.safetensors", "samples.json"} < Ledger(folder).files
+
+    for name, read in ((".cipr-run", Ledger), ("samples.json", TrainedSamples.read)):
+        (tmp_path / name).write_text(json.dumps({"format_version": 2}))
+        with pytest.raises(CiprError, match="format version 2"):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoint(tmp_path, monkeypatch, version):
     monkeypatch.chdir(tmp_path)
-    saved = shutil.copytree(STORED / "checkpoint-v1", tmp_path / "run/checkpoints/step-1")
+    saved = shutil.copytree(STORED / f"checkpoint-v{version}", tmp_path / "run/checkpoints/step-1")
     (tmp_path / "run/.cipr-run").touch()
-    recipe = json.loads((saved / "checkpoint.json").read_text())["recipe"]
+    stored = json.loads((saved / "checkpoint.json").read_text())
+    recipe = stored["recipe"]
     tiny.save(recipe["model"])
+    # The base model's files hold the version of transformers.
+    monkeypatch.setattr(resuming, "identify", lambda _: stored.get("weights"))
     train(Recipe(**recipe | {"data": str(STORED / "dataset-v1"), "resume": True}))
     assert [each["step"] for each in read_jsonl(tmp_path / "run/metrics.jsonl")] == [2]
+    assert ModelInfo.read(tmp_path / "run").recipe["drop_long"] == (version == 1)
