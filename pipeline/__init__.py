@@ -6,10 +6,11 @@ from ..support.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .builder import build
-    from .sources import Format, SourceFile
+    from .readers.formats import Format, SourceFile
     from .store import Dataset
 
 __all__ = ["Dataset", "Format", "SourceFile", "build"]
 __getattr__ = lazy_exports(
-    __name__, {"build": "builder", "Dataset": "store", "Format": "sources", "SourceFile": "sources"}
+    __name__,
+    {"build": "builder", "Dataset": "store", "Format": "readers.formats", "SourceFile": "readers.formats"},
 )

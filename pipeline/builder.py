@@ -19,12 +19,12 @@ from ..support.storage import Storage
 from . import keys, tally
 from .card import dataset_card
 from .engines import Engine, open_engine
-from .inputs import find_inputs, load_catalog
+from .export.publishing.scrubbing import settings_without_credentials, without_keys
 from .manifest import Manifest, load_manifest
 from .output import DONE, commit, edited_file, is_whole, previous, staging
 from .ownership import Owner, named_sources, owner_of, store_owner, stored_owner
 from .plan import SLICE_BYTES, Plan, Scan, make_plan
-from .publishing.scrubbing import settings_without_credentials, without_keys
+from .readers.inputs import find_inputs, load_catalog
 from .shards import Receipt, Task, receipt_path, rejects_path
 from .store import CARD, INDEX, REJECTS, BuildInfo, Dataset, Keys
 
@@ -92,8 +92,8 @@ class _Build:
         )
         self.plan_key = keys.plan_key(manifest, self.inputs, self.donor_catalog, limit)
         self.keys = {name: keys.config_key(manifest, self.plan_key, name) for name in manifest.perturbations}
-        fixed = (file.reading.split for file in self.inputs if file.reading.split)
-        by_rule = manifest.splits.names if not all(file.reading.split for file in self.inputs) else ()
+        fixed = (file.reader.split for file in self.inputs if file.reader.split)
+        by_rule = manifest.splits.names if not all(file.reader.split for file in self.inputs) else ()
         self.splits = tuple(dict.fromkeys((*by_rule, *fixed)))
 
     def run(self, owner: Owner | None, reuse: bool | None, overwrite: bool) -> None:

@@ -11,7 +11,7 @@ from ..core.pairs import Pair
 from ..core.records import Sample
 from ..support.console import counted, printable
 from ..support.tables import markdown_table
-from .publishing.scrubbing import Scrubber
+from .export.publishing.scrubbing import Scrubber
 from .recorded import RecordedManifest, RecordedSource, recorded_manifest
 from .store import BuildInfo
 

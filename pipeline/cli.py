@@ -10,8 +10,8 @@ import click
 
 from ..support.commands import PATH, Command, Group, json_option, option, print_result, version_option
 from ..support.files import json_bytes
-from .publishing.command import publish
-from .review.commands import COMMANDS
+from .export.publishing.command import publish
+from .inspect.commands import COMMANDS
 
 _POSITIVE = click.IntRange(min=1)
 _PAIRS_SHOWN = 3
@@ -80,7 +80,7 @@ def _try_out(manifest: Path, limit: int | None) -> None:
     from rich.console import Console
 
     from .builder import try_out
-    from .review.show import pair_table
+    from .inspect.show import pair_table
     from .summary import summary
 
     with tempfile.TemporaryDirectory() as folder:
@@ -135,7 +135,7 @@ def schema() -> None:
 @json_option
 def fetch(name: str, origin: str | None, as_json: bool) -> None:
     """Put public data (bfcl, toolrl) in the cache, where manifests find it as cache://NAME."""
-    from .fetch import fetch
+    from .readers.fetch import fetch
 
     folder = str(fetch(name, origin))
     print_result({"folder": folder}, as_json, folder)

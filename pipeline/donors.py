@@ -10,9 +10,9 @@ from ..core.errors import CiprError
 from ..core.linking import as_sent
 from ..core.records import Call, Message, Origin, Sample, Tool
 from ..transforms import Context, perturb
-from .containers.raw import Numbered
 from .manifest import Manifest
-from .reading import Reading
+from .readers.containers.raw import Numbered
+from .readers.reader import FileReader
 
 _RECORDS, _MOST_RECORDS = 512, 2048  # for one split, and for all that share their sources
 _RECORD_BYTES = 2**18
@@ -22,7 +22,7 @@ _TOOLS = 512
 class Donors:
     """Each split lends to itself. So nothing leaks into training, and no tool stands out as familiar."""
 
-    def __init__(self, manifest: Manifest, readings: list[Reading], catalog: tuple[Tool, ...]) -> None:
+    def __init__(self, manifest: Manifest, readings: list[FileReader], catalog: tuple[Tool, ...]) -> None:
         self._manifest, self._readings, self._catalog = manifest, readings, catalog
         self._rng = random.Random(f"{manifest.seed}/donors")
         # By the split that a source fixes. The others' records do not show theirs until they are parsed.

@@ -16,8 +16,8 @@ import msgspec
 
 from .. import core, transforms
 from ..core.records import Tool
-from .inputs import Input
 from .manifest import Manifest
+from .readers.inputs import Input
 
 _LIBRARIES = ("cipr-toolkit", "pyarrow", "msgspec", "faker", "phonenumbers", "duckdb")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -81,7 +81,7 @@ def _own_classes(plugins: Iterable[object]) -> list[type]:
 
 
 def _identity(file: Input) -> list[object]:
-    reading = file.reading
+    reading = file.reader
     hashes = [(str(watched.name), watched.sha256) for watched in file.watched()]
     return [reading.shown, reading.name, reading.format, reading.split, listed(reading.catalog), *hashes]
 

@@ -18,7 +18,7 @@ from ..support.plugins import load_object
 from ..support.settings import Setting
 from ..support.storage import is_url
 from ..transforms import STEPS, Canonicalize, Step
-from .sources import FORMATS, Format
+from .readers.formats import FORMATS, Format
 from .splits import SplitBy, Splits, is_split_name
 from .suites import suite_perturbations
 from .synthetic import Synthetic

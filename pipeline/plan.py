@@ -20,12 +20,12 @@ import xxhash
 from ..core.records import Tool
 from ..support.console import progress
 from ..support.storage import Storage
-from .containers.raw import Numbered, in_batches
 from .donors import Donors
-from .inputs import Input
 from .manifest import Manifest
 from .output import SLICES
-from .reading import Reading
+from .readers.containers.raw import Numbered, in_batches
+from .readers.inputs import Input
+from .readers.reader import FileReader
 from .selection import Selection
 
 SLICE_RECORDS = 8192
@@ -53,7 +53,7 @@ class Plan:
     """What every worker is told."""
 
     manifest: Manifest
-    readings: list[Reading]
+    readings: list[FileReader]
     donors: dict[str, tuple[Tool, ...]]  # by split
 
 
@@ -69,7 +69,7 @@ def make_plan(
     manifest: Manifest, inputs: list[Input], donor_catalog: tuple[Tool, ...], out: Storage, limit: int | None
 ) -> tuple[Plan, Scan]:
     """One scan, which parses only the donors' records and those that `where` or `dedupe` must see."""
-    readings, kept = [file.reading for file in inputs], Counter[int]()
+    readings, kept = [file.reader for file in inputs], Counter[int]()
     donors = Donors(manifest, readings, donor_catalog)
     digests = array("Q")
     stored: list[Future[Slice]] = []

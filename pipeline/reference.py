@@ -9,7 +9,7 @@ import msgspec
 from ..core.jsontext import Json, dumps
 from ..transforms import STEPS, Canonicalize
 from .manifest import Source, Written, WrittenPerturbation
-from .sources import FORMATS
+from .readers.formats import FORMATS
 from .suites import SUITES
 
 _OWN_CLASS = {"type": "string", "pattern": "^.+:[^:]+$", "description": "file.py:Class, or module:Class"}

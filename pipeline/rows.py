@@ -13,9 +13,9 @@ from ..core.records import Sample
 from ..core.schema import NameClash
 from ..core.sharing import shared
 from ..transforms import Canonicalize, Context, perturb
-from .containers import RawRecord
 from .plan import Plan
-from .reading import ReaderFailed, Reading
+from .readers.containers import RawRecord
+from .readers.reader import FileReader, ReaderFailed
 
 
 class Rejected(Exception):
@@ -30,7 +30,7 @@ class TaskSetup:
         self.readings = [_with_shared_catalog(reading) for reading in plan.readings]
 
 
-def _with_shared_catalog(reading: Reading) -> Reading:
+def _with_shared_catalog(reading: FileReader) -> FileReader:
     """Every record offers these tools, and they reach a worker as plain dicts."""
     return reading.replace(catalog=tuple(t.replace(parameters=shared(t.parameters)) for t in reading.catalog))
 
@@ -38,7 +38,7 @@ def _with_shared_catalog(reading: Reading) -> Reading:
 class Sides:
     """One sample, prepared and canonicalized once for all the perturbations that share the options."""
 
-    def __init__(self, setup: TaskSetup, reading: Reading, raw: RawRecord) -> None:
+    def __init__(self, setup: TaskSetup, reading: FileReader, raw: RawRecord) -> None:
         self._setup, self._reading, self._number = setup, reading, raw.number
         self._sample_id = f"{reading.name}:{raw.number}"
         manifest, source = setup.manifest, setup.manifest.sources[reading.source]

@@ -11,11 +11,11 @@ import xxhash
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from .containers.raw import Numbered, RawRecord, in_batches
-from .fields import fields_of
-from .inputs import Input
 from .manifest import Manifest, Source
-from .reading import ReaderFailed, Reading
+from .readers.containers.raw import Numbered, RawRecord, in_batches
+from .readers.fields import fields_of
+from .readers.inputs import Input
+from .readers.reader import FileReader, ReaderFailed
 from .where import Where
 
 _BATCH_RECORDS, _BATCH_BYTES = 1024, 2**22
@@ -39,16 +39,16 @@ class Selection:
         for number, source in enumerate(self._manifest.sources):
             where = Where(source.where, f"sources[{number}].where") if source.where else None
             taken = 0
-            for index, file in ((n, each) for n, each in enumerate(inputs) if each.reading.source == number):
+            for index, file in ((n, each) for n, each in enumerate(inputs) if each.reader.source == number):
                 records: Iterable[Numbered] = zip(itertools.repeat(index), file.records(self._manifest))
-                if file.reading.format == "cipr":
+                if file.reader.format == "cipr":
                     records = self._matching(records, _are_first_variants, source, "variants")
                 if where:
                     records = self._matching(records, where.holds_for, source, "where")
                 for _, record in records:
                     if taken == source.limit:
                         self.filtered[index, "limit"] += 1
-                    elif source.dedupe and self._is_repeat(record, file.reading, source):
+                    elif source.dedupe and self._is_repeat(record, file.reader, source):
                         self.filtered[index, "dedupe"] += 1
                     else:
                         taken += 1
@@ -71,7 +71,7 @@ class Selection:
                 else:
                     self.filtered[index, cause] += 1
 
-    def _is_repeat(self, record: RawRecord, reading: Reading, source: Source) -> bool:
+    def _is_repeat(self, record: RawRecord, reading: FileReader, source: Source) -> bool:
         """Ids, other fields and the format do not count."""
         try:
             sample = reading.sample(record, source)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
 from ..core.records import Sample
-from .fields import look_up
+from .readers.fields import look_up
 
 _USUAL = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev", "test": "test(ing)?|eval(uation)?"}
 

@@ -12,9 +12,9 @@ from ..core.jsontext import dumps
 from ..support.console import counted
 from ..support.files import write_json, write_whole
 from ..support.storage import is_url
-from .catalogs import is_catalog
-from .inputs import find_inputs, load_catalog
 from .manifest import DEFAULT_STEPS, VERSION, load_manifest
+from .readers.catalogs import is_catalog
+from .readers.inputs import find_inputs, load_catalog
 from .reference import manifest_schema
 from .splits import split_named_in
 
@@ -65,10 +65,10 @@ def write_starter(data: str, manifest: Path) -> None:
         source, splits = _GENERATED, _BY_SHARES
     else:
         inputs, skipped = find_inputs(load_manifest({"sources": [data]}))
-        formats = Counter(file.reading.format for file in inputs)
+        formats = Counter(file.reader.format for file in inputs)
         found = "Found " + ", ".join(counted(n, f"{name} file") for name, n in formats.items()) + "."
         found += f" It skips {counted(len(skipped), 'other file')}." if skipped else ""
-        named = {split_named_in(file.reading.file.path) for file in inputs}
+        named = {split_named_in(file.reader.file.path) for file in inputs}
         source, splits = _CONVERSATIONS, _BY_SOURCE if None not in named and len(named) > 1 else _BY_SHARES
     is_fixed = is_url(data) or Path(data).is_absolute() or data.startswith("~")
     path = data if is_fixed else Path(os.path.relpath(data, manifest.parent)).as_posix()

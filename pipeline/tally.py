@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from ..core.errors import CiprError
 from ..core.jsontext import loads
-from .inputs import Input
 from .manifest import Perturbation
 from .plan import Scan
+from .readers.inputs import Input
 from .shards import Receipt
 from .store import Config, Counts, InputFile
 
@@ -59,9 +59,9 @@ def describe_inputs(inputs: list[Input], scan: Scan) -> list[InputFile]:
         records[index] += filtered
     return [
         InputFile(
-            file.reading.shown,
-            file.reading.name,
-            file.reading.format if file.file else "synthetic",
+            file.reader.shown,
+            file.reader.name,
+            file.reader.format if file.file else "synthetic",
             records[index],
             file.file.sha256 if file.file else "",
             {name: each.sha256 for name, each in file.companions.items()},

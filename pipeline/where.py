@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json, dumps, loads
-from .fields import as_object
+from .readers.fields import as_object
 
 _SETTINGS: Any = {"enable_external_access": False, "threads": 1, "lock_configuration": True}
 

@@ -6,7 +6,7 @@ import sys
 import types
 from pathlib import Path
 
-from cipr.pipeline.sources import FORMATS, SourceFile
+from cipr.pipeline.readers.formats import FORMATS, SourceFile
 from helpers import read_jsonl
 
 DATA = Path(importlib.util.find_spec("bfcl_eval").origin).parent / "data"

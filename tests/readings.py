@@ -1,4 +1,4 @@
-"""Reading one record as a build does, and damaging it."""
+"""FileReader one record as a build does, and damaging it."""
 
 import json
 import os
@@ -6,9 +6,9 @@ import random
 import time
 
 from cipr.core import Pair
-from cipr.pipeline.containers import RawRecord
 from cipr.pipeline.manifest import Source
-from cipr.pipeline.reading import Reading
+from cipr.pipeline.readers.containers import RawRecord
+from cipr.pipeline.readers.reader import FileReader
 from dialects import CALLS, REPLY, REQUEST, RESULTS, SYSTEM, TOOLS
 from helpers import all_rows
 
@@ -20,7 +20,7 @@ def samples(dataset):
 
 
 def read(fields, format_name="openai"):
-    return Reading(0, "in", "in", format_name, None, ()).sample(
+    return FileReader(0, "in", "in", format_name, None, ()).sample(
         RawRecord(1, 1, json.dumps(fields).encode()), Source(format=None)
     )
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from cipr.core import NOTATIONS, Pair
 from cipr.pipeline import build
-from cipr.pipeline.review.validation import check_dataset
+from cipr.pipeline.inspect.validation import check_dataset
 from cipr.trainer.encoding import Encoder
 from cipr.trainer.prompts import Prompter
 from helpers import ROOT, all_rows, read_jsonl

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import tiny
 from cipr.evaluator import exhibits
-from cipr.pipeline.sources import FORMATS
+from cipr.pipeline.readers.formats import FORMATS
 from cipr.transforms import STEPS
 from helpers import ROOT
 

@@ -13,7 +13,7 @@ from ...core.errors import CiprError
 from ...core.records import Call, Tool
 from .fakes import fake_value
 from .goals import goal_of
-from .patterns import Unmakeable
+from .patterns import SamplingError
 from .tasks import REFUSALS, Task, in_random_order
 from .values import ArgumentSampler
 from .wording import request
@@ -94,7 +94,7 @@ class CatalogDomain:
                 ).arguments()
                 arguments = {detail.key: detail.value for detail in details}
                 is_valid = self._validators[name].is_valid(arguments)
-            except (Unmakeable, Unresolvable, RecursionError, ArithmeticError, ValueError):
+            except (SamplingError, Unresolvable, RecursionError, ArithmeticError, ValueError):
                 continue
             if is_valid:
                 return Task(request(goal, details, rng), (Call(name, arguments),))

@@ -12,7 +12,7 @@ _PLAIN = string.ascii_letters + string.digits
 _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
 
 
-class Unmakeable(Exception):
+class SamplingError(Exception):
     """This try at a value failed. Another may succeed."""
 
 
@@ -24,7 +24,7 @@ def matching(pattern: str, rng: random.Random, at_least: int = 0) -> str:
 
     def piece(operator: str, argument: Any) -> str:
         if next(steps, None) is None:
-            raise Unmakeable
+            raise SamplingError
         match operator:
             case "LITERAL":
                 return chr(argument)
@@ -66,4 +66,4 @@ def _members(items: tuple[tuple[Any, Any], ...]) -> str:
     for alphabet in (_PLAIN, string.punctuation + " "):
         if found := [c for c in alphabet if any(has(c, str(op), arg) for op, arg in items) != is_negated]:
             return "".join(found)
-    raise Unmakeable
+    raise SamplingError

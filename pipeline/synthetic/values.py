@@ -12,7 +12,7 @@ from ...core.jsontext import Json, spaced
 from ...core.schema import type_names
 from .fakes import fake_value
 from .guesses import examples_of, number_range, part_of_range, string_kind
-from .patterns import MAX_LENGTH, Unmakeable, matching
+from .patterns import MAX_LENGTH, SamplingError, matching
 from .wording import Detail, label, listing
 
 _MAX_STEPS = 120  # which bounds recursive schemas, and the length of a request
@@ -36,7 +36,7 @@ class ArgumentSampler:
         """The schema with its references followed, one branch of each choice taken, and all merged."""
         self._steps += 1
         if schema is False or self._steps > _MAX_STEPS:
-            raise Unmakeable
+            raise SamplingError
         node: Json = {} if schema is True else dict(schema)
         parts = list(node.pop("allOf", ()))
         if "$ref" in node:
@@ -70,14 +70,14 @@ class ArgumentSampler:
             if key in required or detail.value != child.get("default"):  # or leaving it out is right too
                 details.append(detail)
         if len({detail.label for detail in details}) < len(details):
-            raise Unmakeable
+            raise SamplingError
         return details
 
     def _value(self, node: Json, key: str) -> tuple[Any, str]:
         if "const" in node or "enum" in node:
             members = [node["const"]] if "const" in node else node["enum"]
             if not (members := [m for m in members if m not in (None, "")] or members):
-                raise Unmakeable
+                raise SamplingError
             return _said(self._rng.choice(members))
         match _type(node):
             case "object":
@@ -102,7 +102,7 @@ class ArgumentSampler:
             inner = self._settled(node.get("additionalProperties", True))
             details = [Detail(key, f'"{key}" set to', *self._value(inner, key))]
         if not details:
-            raise Unmakeable
+            raise SamplingError
         return {d.key: d.value for d in details}, f"({', '.join(f'{d.label} {d.words}' for d in details)})"
 
     def _array(self, node: Json, key: str) -> tuple[list[Any], str]:
@@ -134,7 +134,7 @@ class ArgumentSampler:
     def _string(self, node: Json, key: str) -> str:
         low, high = node.get("minLength", 0), node.get("maxLength", MAX_LENGTH)
         if "x-pattern" in node or low > MAX_LENGTH:
-            raise Unmakeable
+            raise SamplingError
         examples, kind = examples_of(node), string_kind(key, node, self._subject)
         if examples and (kind in _VAGUE or "pattern" in node):
             value = self._rng.choice(examples)
@@ -149,7 +149,7 @@ class ArgumentSampler:
         elif not low <= len(value) <= high:
             value = matching(f"[a-z0-9]{{{max(low, min(high, 8))}}}", self._rng)
         if not value.strip() or not value.isprintable():
-            raise Unmakeable
+            raise SamplingError
         return value
 
 

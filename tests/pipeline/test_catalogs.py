@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from cipr.core import CiprError
-from cipr.pipeline.catalogs import is_catalog, read_catalog
+from cipr.pipeline.readers.catalogs import is_catalog, read_catalog
 from cipr.pipeline.synthetic import Generator, Synthetic
 from helpers import obj, record, text
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from cipr.core import CiprError
-from cipr.pipeline.containers import jsonfile, read_records
+from cipr.pipeline.readers.containers import jsonfile, read_records
 from dialects import lines, table
 from helpers import record
 

@@ -7,11 +7,11 @@ import pytest
 from cipr.core import NOTATIONS, CiprError, Pair, read_sample
 from cipr.core.sharing import Pool, sharing
 from cipr.pipeline import build
-from cipr.pipeline.containers import RawRecord, read_records
-from cipr.pipeline.fields import fields_of
-from cipr.pipeline.reading import detect
-from cipr.pipeline.sources import FORMATS, SourceFile
-from cipr.pipeline.sources.usual import read_usual
+from cipr.pipeline.readers.containers import RawRecord, read_records
+from cipr.pipeline.readers.fields import fields_of
+from cipr.pipeline.readers.formats import FORMATS, SourceFile
+from cipr.pipeline.readers.formats.usual import read_usual
+from cipr.pipeline.readers.reader import detect
 from dialects import CONTAINERS, RECORDS, SYSTEM, TOOLS, said, table, turn
 from helpers import (
     DEMO,

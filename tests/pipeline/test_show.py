@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from cipr.pipeline.review.show import _marked, pair_table
+from cipr.pipeline.inspect.show import _marked, pair_table
 from helpers import WEATHER, all_rows, assistant, build_records, call, record, tool, user
 
 WORDS = st.lists(st.sampled_from(["a", "b", "cd", " ", ".", "\n"]), max_size=30).map("".join)

@@ -11,7 +11,8 @@ import pytest
 
 import hub_stub
 from cipr.core import CiprError
-from cipr.pipeline import build, fetch
+from cipr.pipeline import build
+from cipr.pipeline.readers import fetch
 from dialects import CONTAINERS
 from helpers import ROOT, all_rows, read_jsonl, record, user, write_jsonl
 

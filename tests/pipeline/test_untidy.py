@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cipr.core import CiprError
 from cipr.pipeline import build
-from cipr.pipeline.containers import RawRecord
+from cipr.pipeline.readers.containers import RawRecord
 from helpers import all_rows, assistant, call, read_jsonl, record, user
 
 ROW = 'r7,Ring me.,"[{""name"": ""ring""}]","[{""name"": ""ring"", ""arguments"": {}}]",Be brief.\n'

@@ -1,0 +1,140 @@
+"""Streaming a dataset's examples through a format and into a folder, which appears whole or not at all."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...core.errors import CiprError
+from ...core.jsontext import Json, dumps
+from ...core.pairs import Pair
+from ...core.records import Sample
+from ...support.console import counted, progress
+from ...support.files import write_json
+from ..readers.folders import EXPORT_INDEX, ExportIndex
+from ..store import Dataset
+from .base import Example, Exporter, NotExportable
+
+_ROW_GROUP_BYTES = 8 * 2**20
+
+
+class Selection(NamedTuple):
+    perturbation: str
+    splits: list[str]
+    side: str  # canonical, perturbed or both
+
+
+@dataclass
+class Outcome:
+    folder: str
+    examples: int = 0  # = written + left out
+    written: int = 0
+    files: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def __str__(self) -> str:
+        lines = [f"Wrote {self.written:,} of {counted(self.examples, 'example')} to {self.folder}:"]
+        lines += [f"{n:9,}  {name}" for name, n in sorted(self.files.items())]
+        for heading, counts in (("Left out:", self.left_out), ("Written, with:", self.notes)):
+            lines += [heading, *(f"{n:9,}  {what}" for what, n in counts.most_common())] if counts else []
+        return "\n".join(lines)
+
+
+def export(dataset: Dataset, selection: Selection, target: Exporter, out: Path) -> Outcome:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CiprError(f"{out} is in the way: remove it, or give --out a new or empty folder")
+    outcome, out = Outcome(str(out)), out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        stage = Path(scratch) / "new"
+        _write(_examples(dataset, selection, target.by_turn), target, stage, outcome)
+        if not outcome.written:
+            reasons = "".join(f"\n{n:9,}  {why}" for why, n in outcome.left_out.most_common())
+            raise CiprError(f"this format can hold none of the examples:{reasons}")
+        target.finish(stage, list(outcome.files))
+        write_json(stage / EXPORT_INDEX, ExportIndex(files=sorted(outcome.files)))
+        stage.replace(out)
+    return outcome
+
+
+def _write(examples: Iterator[Example], target: Exporter, folder: Path, outcome: Outcome) -> None:
+    files: dict[str, _JsonLines | _Parquet] = {}
+    with ExitStack() as stack:
+        for example in examples:
+            outcome.examples += 1
+            notes: set[str] = set()
+            try:
+                records = target.convert(example, notes)
+            except NotExportable as reason:
+                outcome.left_out[str(reason)] += 1
+                continue
+            outcome.written += 1
+            outcome.notes.update(sorted(notes))
+            for name, record in records.items():
+                if name not in files:
+                    path = folder / name
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    files[name] = _Parquet(path, target.schema) if target.schema else _JsonLines(path)
+                    stack.enter_context(closing(files[name]))
+                files[name].add(record)
+                outcome.files[name] += 1
+
+
+def _examples(dataset: Dataset, selection: Selection, by_turn: bool) -> Iterator[Example]:
+    name, splits, wanted = selection
+    streams = {split: dataset.rows(name, split) for split in splits}
+    with progress("Exporting", sum(dataset.config(name).rows[split] for split in splits)) as advance:
+        for split, row in ((split, row) for split, rows in streams.items() for row in rows):
+            advance()
+            pair = Pair.from_row(row)
+            for side, sample in (("canonical", pair.canonical), ("perturbed", pair.perturbed)):
+                if wanted not in (side, "both") or (side == "canonical" and row["variant"]):
+                    continue  # a sample's variants share their canonical side
+                for suffix, part in _turns(sample) if by_turn else [("", sample)]:
+                    yield Example(f"{row['id']}/{side}{suffix}", row["source"], split, part)
+
+
+def _turns(sample: Sample) -> Iterator[tuple[str, Sample]]:
+    for turn, index in enumerate(indices := sample.reference_indices()):
+        answers = sample.answers if index == indices[-1] else None
+        yield f"/{turn}", sample.replace(messages=sample.messages[: index + 1], answers=answers)
+
+
+class _JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("w", encoding="utf-8", newline="\n")
+
+    def add(self, record: Json) -> None:
+        self._file.write(dumps(record) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Parquet:
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self._file = pq.ParquetWriter(path, schema, compression="zstd")
+        self._pending: list[Json] = []
+        self._bytes = 0
+
+    def add(self, record: Json) -> None:
+        self._pending.append(record)
+        self._bytes += len(dumps(record))
+        if self._bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._file.close()
+
+    def _flush(self) -> None:
+        if self._pending:  # Arrow makes its JSON type only by a cast
+            self._file.write_table(pa.Table.from_pylist(self._pending).cast(self._file.schema))
+        self._pending, self._bytes = [], 0

@@ -1,0 +1,103 @@
+"""A logged request with its response, from Chat Completions, Responses or Anthropic's Messages."""
+
+from ....core.chat import read_sample
+from ....core.errors import CiprError
+from ....core.jsontext import Json, expect
+from ....core.records import Sample
+from . import anthropic, responses
+from .base import Format, SourceFile
+from .endings import check_ending
+from .turns import as_history, as_labelled, is_assistant, objects, with_system, without
+
+_REQUESTS = frozenset({"request", "request_body", "responses_create_params", "body"})
+_RESPONSES = ("response", "response_body")
+_CALLS = ("tool_calls", "function_call", "additional_kwargs")
+_SAID = ("role", "content", "reasoning_content", "thinking", *_CALLS)
+
+
+class Logs(Format, frozen=True):
+    def recognises(self, record: Json) -> bool:
+        if _REQUESTS.isdisjoint(record) and "response" not in record:
+            return False
+        keys = _request_keys(record)
+        return bool(keys) or ("messages" in record and isinstance(record.get("response"), dict))
+
+    def convert(self, record: Json, file: SourceFile) -> Sample:
+        keys = _request_keys(record)[:1]
+        request = _body(record[keys[0]]) if keys else {}
+        if record.get("error"):
+            raise CiprError("the response is an error")
+        fields = request | without(record, *keys, *_RESPONSES, "expected_answers")
+        if "messages" in fields:
+            messages = with_system(fields.pop("system", None), anthropic.chat_messages(fields["messages"]))
+        else:
+            fields = responses.chat_request(fields)
+            messages = fields["messages"]
+
+        response = next((record[key] for key in _RESPONSES if record.get(key) is not None), None)
+        # A session is logged once for each turn, so only the last is new.
+        if (expected := record.get("expected_answers")) is not None:
+            messages = [*as_history(messages), {"role": "assistant", "tool_calls": expected}]
+            fields |= {"response": response} if response else {}
+        elif response is not None:
+            reply = _reply(response, fields)
+            _check_unprompted(fields, messages)
+            messages = as_history(messages) + reply
+        elif any(key in record for key in _RESPONSES):
+            raise CiprError("the response holds no reply")
+        sample = read_sample(responses.without_namespaces(fields | {"messages": messages}))
+        sample = sample if expected is None else as_labelled(sample)
+        is_wrapped = keys and request is not record[keys[0]]
+        return sample.noting("the HTTP exchange around a logged request left out") if is_wrapped else sample
+
+
+def _request_keys(record: Json) -> list[str]:
+    bodies = {key: _body(record[key]) for key in record if key in _REQUESTS and isinstance(record[key], dict)}
+    return [key for key, body in bodies.items() if "messages" in body or "input" in body]
+
+
+def _check_unprompted(request: Json, messages: list[Json]) -> None:
+    """A reply that the request's settings shaped is not what the model should say to its messages."""
+    if request.get("tools") and request.get("tool_choice") in ("none", {"type": "none"}):
+        raise CiprError("its `tool_choice` forbade a call, so the reply would teach not to call")
+    last = messages[-1] if messages else {}
+    is_continued = request.get("continue_final_message") or request["response"].get("type") == "message"
+    if is_assistant(last) and (is_continued or last.get("prefix")):
+        raise CiprError("its reply only continues the request's last message: join the two")
+
+
+def _body(logged: Json) -> Json:
+    """Some logs hold the HTTP exchange around it."""
+    body = logged.get("body")
+    try:
+        return logged if body is None else expect(body, dict, "body")
+    except CiprError:
+        return logged
+
+
+def _reply(logged: object, fields: Json) -> list[Json]:
+    if isinstance(logged, list):
+        raise CiprError("the response is a list of streamed chunks: log the whole reply")
+    response = _body(expect(logged, dict, "the response"))
+    if response.get("error"):
+        raise CiprError("the response is an error")
+    if response.get("choices"):
+        first, *others = objects(response["choices"], "response.choices") or [{}]
+        reply = [expect(first.get("message"), dict, "response.choices[0].message")]
+        rest = response | {"choices": [without(first, "message"), *others]}
+        ending = first
+    elif response.get("output"):
+        reply = responses.chat_reply(response["output"], "response.output", fields)
+        rest, ending = without(response, "output", "tools", "instructions"), response
+    elif response.get("role"):
+        said = {key: value for key, value in response.items() if key in _SAID}
+        reply = anthropic.chat_messages([said])
+        rest, ending = without(response, *said), response
+    else:
+        raise CiprError("the response holds no reply")
+    has_calls = any(message.get(key) for message in reply for key in _CALLS)
+    check_ending(ending, has_calls=has_calls)
+    if not has_calls and ending.get("finish_reason", ending.get("stop_reason", "stop")) is None:
+        raise CiprError("the reply was cut off: its reason to end is null")
+    fields["response"] = rest
+    return reply

@@ -1,0 +1,147 @@
+"""OpenAI's Responses API, in which messages, reasoning, calls and results are items of one list."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ....core.chat import read_sample
+from ....core.errors import CiprError
+from ....core.jsontext import Json, expect
+from ....core.records import Sample
+from .base import Format, SourceFile
+from .endings import check_status
+from .turns import is_assistant, objects, peek, with_system, without
+
+# What the provider runs is part of the reply. Any other kind of call is run by the application.
+_PROVIDERS_OWN = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+)
+
+
+class Responses(Format, frozen=True):
+    def recognises(self, record: Json) -> bool:
+        return (
+            "input" in record
+            and "messages" not in record
+            and bool(peek(record["input"]) or peek(record.get("output")))
+        )
+
+    def convert(self, record: Json, file: SourceFile) -> Sample:
+        check_status(record)
+        fields = chat_request(without(record, "output"))
+        fields["messages"] += chat_reply(record.get("output") or [], "output", fields)
+        return read_sample(without_namespaces(fields))
+
+
+def chat_request(request: Json) -> Json:
+    if request.get("previous_response_id"):
+        raise CiprError("its earlier turns are on the provider's server, under `previous_response_id`")
+    fields, given = without(request, "input", "instructions"), request.get("input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    messages = _chat_messages(items, "input", fields)
+    return fields | {"messages": with_system(request.get("instructions"), messages)}
+
+
+def chat_reply(items: object, place: str, fields: Json) -> list[Json]:
+    for item in peek(items):
+        if item.get("type") not in _PROVIDERS_OWN:
+            check_status(item)
+    return _joined(_chat_messages(items, place, fields))
+
+
+def without_namespaces(fields: Json) -> Json:
+    """A namespace's tools stand among the others. A name that is then shared becomes `namespace.name`."""
+    if not any(tool.get("type") == "namespace" for tool in peek(fields.get("tools"))):
+        return fields
+    members = list(_members(objects(fields["tools"], "tools")))
+    bearers = Counter(str(tool.get("name")) for _, tool in members)
+
+    def named(space: object, each: Json) -> Json:
+        is_shared = space and bearers[str(each.get("name"))] > 1
+        return each | {"name": f"{space}.{each.get('name')}"} if is_shared else each
+
+    def renamed(message: Json) -> Json:
+        calls = [named(call.get("namespace"), call) for call in peek(message.get("tool_calls"))]
+        return message | {"tool_calls": calls} if calls else message
+
+    tools = [named(space, tool) for space, tool in members]
+    return fields | {"tools": tools, "messages": list(map(renamed, fields["messages"]))}
+
+
+def _members(tools: list[Json]) -> Iterator[tuple[object, Json]]:
+    for tool in tools:
+        if tool.get("type") == "namespace":
+            for member in objects(tool.get("tools"), "a namespace's tools"):
+                yield tool.get("name"), member | {"namespace": without(tool, "type", "tools")}
+        else:
+            yield None, tool
+
+
+def _chat_messages(items: object, place: str, fields: Json) -> list[Json]:
+    """What has no place in a message is added to the record's `fields`."""
+    messages, unread = [], {}
+    for number, item in enumerate(objects(items, place)):
+        message, rest = _message(item, f"{place}[{number}]")
+        if message:
+            messages.append(message)
+        if rest := {key: value for key, value in rest.items() if value}:
+            unread[f"{place}[{number}]"] = rest
+    if unread:
+        fields["unread"] = expect(fields.get("unread", {}), dict, "unread") | unread
+    return messages
+
+
+def _message(item: Json, place: str) -> tuple[Json | None, Json]:
+    """An item as a message, and its other fields."""
+    match item.get("type") or "message":
+        case "message":
+            kept: Json = {key: item[key] for key in ("role", "content", "weight") if key in item}
+            return kept, without(item, "type", *kept)
+        case "function_call":
+            call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+            call["namespace"] = item.get("namespace")
+            rest = without(item, "type", "call_id", "name", "arguments", "namespace")
+            return {"role": "assistant", "tool_calls": [call]}, rest
+        case "function_call_output":
+            result = {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+            return result, without(item, "type", "call_id", "output")
+        case "reasoning":
+            key = "content" if item.get("content") else "summary"
+            parts = objects(item.get(key) or [], f"{place}.{key}")
+            text = "\n".join(expect(part.get("text"), str, f"the text in {place}.{key}") for part in parts)
+            thought = {"role": "assistant", "reasoning_content": text} if text else None
+            return thought, without(item, "type", key)
+        case kind if kind not in _PROVIDERS_OWN:
+            raise CiprError(f"{place} is of the type {kind}, which is neither text nor a function call")
+    return None, item
+
+
+def _joined(messages: Iterable[Json]) -> list[Json]:
+    """The reasoning, text and calls of one response are one turn, in whatever order they stand."""
+    turns: list[Json] = []
+    for message in messages:
+        if turns and is_assistant(turns[-1]) and is_assistant(message) and _continues(turns[-1], message):
+            calls = [*turns[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+            turns[-1] = (
+                turns[-1] | {key: value for key, value in message.items() if value} | {"tool_calls": calls}
+            )
+        else:
+            turns.append(message)
+    return turns
+
+
+def _continues(turn: Json, more: Json) -> bool:
+    """Only if nothing would be overwritten."""
+    has_lists = all(isinstance(each.get("tool_calls", []), list) for each in (turn, more))
+    shared = (turn.keys() & more.keys()) - {"role", "tool_calls"}
+    return (
+        has_lists
+        and all(turn.get(key) == more.get(key) for key in ("weight", "loss"))
+        and not any(
+            turn[key] and more[key] and (key == "content" or turn[key] != more[key]) for key in shared
+        )
+    )

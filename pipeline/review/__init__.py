@@ -1,1 +1,0 @@
-"""Looking at a built dataset, and taking it elsewhere."""
