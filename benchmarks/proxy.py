@@ -24,7 +24,7 @@ import psutil
 
 from cipr.core import read_sample
 from cipr.core.chat import write_tools
-from cipr.support.files import cache_folder
+from cipr.support.storage import cache_folder
 from cipr.support.tables import Table
 
 TOOLS = 20

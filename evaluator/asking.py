@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from ..core.errors import CiprError
-from ..support.console import counted, inform, progress, warn
+from ..support.console import counted, logger, progress
 from .folder import Journal
 from .outputs import Respondent
 from .trials import Question
@@ -75,10 +75,10 @@ def ask(
                 if output.error:
                     errors[output.error] += 1
                     if errors[output.error] == 1 and len(errors) <= _ERRORS_SHOWN:
-                        warn(f"{question.perturbation}, {question.sample_id}: {output.error}")
+                        logger.warning(f"{question.perturbation}, {question.sample_id}: {output.error}")
                     if errors.total() == HOPELESS and not journal.has_answers:
                         raise CiprError(f"the first {HOPELESS} questions all failed: {output.error}")
         except CiprError as error:
             return error
-    inform(f"Asked {counted(asked, noun)}; {len(seen) - asked:,} had been answered before.")
+    logger.info(f"Asked {counted(asked, noun)}; {len(seen) - asked:,} had been answered before.")
     return None

@@ -8,9 +8,18 @@ from typing import Any
 import click
 
 from ..core.errors import CiprError
-from ..support.commands import PATH, Command, Group, json_option, option, print_result, version_option
-from ..support.console import inform
-from ..support.flags import flags_for, read_flags
+from ..support.commands import (
+    PATH,
+    Command,
+    Group,
+    flags_for,
+    json_option,
+    option,
+    print_result,
+    read_flags,
+    version_option,
+)
+from ..support.console import logger
 from .certificates.settings import Certification
 from .completion import Incomplete
 from .settings import Evaluation
@@ -46,7 +55,7 @@ def run(as_json: bool, **flags: Any) -> None:
 
     settings = read_flags(Evaluation, flags)
     _report(lambda: evaluate(settings), as_json)
-    inform(f"Wrote {Path(settings.out) / REPORT}")
+    logger.info(f"Wrote {Path(settings.out) / REPORT}")
 
 
 @main.command(cls=Command)
@@ -70,7 +79,7 @@ def compare(
     arms: tuple[str, ...], against: str | None, chart: Path | None, markdown: bool, as_json: bool
 ) -> None:
     """Compare runs on the same turns. NAME=RUN,RUN,... names an arm and pools its runs, such as seeds."""
-    from ..support.files import write_whole
+    from ..support.storage import write_atomic
     from . import comparison, exhibits
 
     if markdown and as_json:
@@ -87,8 +96,8 @@ def compare(
     print_result(result, as_json, exhibits.markdown(result) if markdown else None)
     if chart:
         chart.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(chart, exhibits.chart(result).encode())
-        inform(f"Wrote {chart}")
+        write_atomic(chart, exhibits.chart(result).encode())
+        logger.info(f"Wrote {chart}")
 
 
 @main.command(cls=Command, params=flags_for(Evaluation, "data", *_ONLY_FOR_RUN))
@@ -111,4 +120,4 @@ def certify(as_json: bool, **flags: Any) -> None:
 
     settings = read_flags(Certification, flags)
     _report(lambda: runs.certify(settings), as_json)
-    inform(f"Wrote {Path(settings.out) / folder.CERTIFICATE}")
+    logger.info(f"Wrote {Path(settings.out) / folder.CERTIFICATE}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core.errors import CiprError
 from ..support.console import counted
-from ..support.files import replacing
+from ..support.storage import atomic_path
 
 _FEW, _FEW_SHARE = 3, 0.01
 
@@ -36,6 +36,6 @@ def store(
         raise CiprError(f"{failure}. The earlier results in {folder} are kept")
     with contextlib.ExitStack() as stack:
         for name, data in files.items():
-            stack.enter_context(replacing(folder / name)).write_bytes(data)
+            stack.enter_context(atomic_path(folder / name)).write_bytes(data)
     if failure:
         raise failure

@@ -14,9 +14,8 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..pipeline.store import Dataset
 from ..serving.credentials import without_keys
-from ..support.console import counted, warn
-from ..support.files import read_versioned, write_json
-from ..support.storage import is_url
+from ..support.console import counted, logger
+from ..support.storage import is_url, read_versioned, write_json
 from ..transforms import Canonicalize
 from .outputs import Output
 from .selection import Selection
@@ -179,7 +178,7 @@ def read_lines(file: BinaryIO, kind: type[T]) -> Iterator[T]:
         except (msgspec.DecodeError, UnicodeError):
             damaged += bool(line.strip())
     if damaged:
-        warn(f"{file.name}: passed over {counted(damaged, 'damaged line')}")
+        logger.warning(f"{file.name}: passed over {counted(damaged, 'damaged line')}")
 
 
 @contextlib.contextmanager

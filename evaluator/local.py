@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ..core.errors import CiprError
-from ..support.console import inform
+from ..support.console import logger
 from ..trainer.actions import ActionDistribution
 from ..trainer.encoding import Encoder, Turn
 from ..trainer.policy import Policy, uses_bf16
@@ -49,7 +49,7 @@ class LocalModel:
         self._encoder = Encoder(self._prompter)
         if asking.mode == "generate":
             self._prompter.check_parsable()
-        inform(f"Notation: {self._prompter}.")
+        logger.info(f"Notation: {self._prompter}.")
 
     def answer(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Output]]:
         waiting = iter(questions)

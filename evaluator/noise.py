@@ -15,7 +15,7 @@ from ..core.chat import write_tools
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure
 from ..core.jsontext import dumps
-from ..support.files import json_bytes
+from ..support.storage import json_bytes
 from ..support.tables import Table
 from ..transforms import Context, RewordRequest
 from ..transforms.requests import Rewording

@@ -18,17 +18,17 @@ from ..pipeline.store import Dataset
 from ..serving.credentials import api_key
 from ..serving.endpoint import without_secrets
 from ..serving.settings import notation_line
-from ..support.console import counted, inform, warn
-from ..support.files import sha256
-from ..support.lazy import require_extra
+from ..support.console import counted, logger
+from ..support.imports import require_extra
 from ..support.model_info import (
     FILE,
     SAMPLES,
     ModelInfo,
     TrainedSamples,
-    notation_in_force,
-    thinking_in_force,
+    resolve_notation,
+    resolve_thinking,
 )
+from ..support.storage import sha256
 from ..transforms import Canonicalize
 from .folder import RUN, Asking, RunInfo, place_of, stored_asking
 from .outputs import Output, Respondent
@@ -69,14 +69,14 @@ def prepare(
     asking = _asking(settings, adapter, trained, extra_body)
     samples = counted(len(trials.rows.samples), "sample")
     names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
-    inform(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
+    logger.info(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
     respondent: Respondent
     if agent:
         respondent = _AgentModel(agent)
     elif settings.endpoint:
         key = api_key(settings.endpoint, settings.api_key_env, "--api-key-env")
         respondent = RemoteModel(settings.endpoint, key, extra_body, asking, settings)
-        inform(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
+        logger.info(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
     else:
         from ..trainer.pretrained import identify
         from .local import LocalModel, choose_precision
@@ -103,7 +103,7 @@ def prepare(
         repair=settings.repair,
     )
     if info.trained_on:
-        warn(f"the model was trained on {info.trained_on:,} of these samples")
+        logger.warning(f"the model was trained on {info.trained_on:,} of these samples")
     return Preparation(info, trials, respondent)
 
 
@@ -115,8 +115,8 @@ def _asking(
         model=settings.model,
         mode=settings.mode,
         canonicalize=adapter,
-        notation=notation_in_force(settings.notation, trained),
-        thinking=thinking_in_force(settings.thinking, trained),
+        notation=resolve_notation(settings.notation, trained),
+        thinking=resolve_thinking(settings.thinking, trained),
         one_system_message=bool(settings.endpoint and trained and trained.one_system_message),
         max_new_tokens=settings.max_new_tokens if generates else 1,
         temperature=settings.temperature if generates else 0,
@@ -166,7 +166,7 @@ def _adapter_options(
     written = dataset.info.manifest["canonicalize"]
     of_data = msgspec.convert(written, Canonicalize) if written else None
     if own and of_data and own != of_data:
-        warn(f"the manifest canonicalizes with {dumps(of_data)}, but the model's {FILE} holds")
+        logger.warning(f"the manifest canonicalizes with {dumps(of_data)}, but the model's {FILE} holds")
     return own or of_data or Canonicalize()
 
 
@@ -176,7 +176,7 @@ def _trained_on(trained: ModelInfo | None, folder: Path, rows: Rows, perturbatio
     listed = TrainedSamples.read(folder)
     seen = set(listed.fingerprints) if listed else _of_its_dataset(trained, rows.dataset)
     if seen is None:
-        warn(f"cannot tell whether the model was trained on these samples: it has no {SAMPLES}")
+        logger.warning(f"cannot tell whether the model was trained on these samples: it has no {SAMPLES}")
         return 0
     own = (row for row in rows.of(perturbation) if row["variant"] == 0)
     return sum(not seen.isdisjoint(rows.dataset.fingerprints(row)) for row in own)

@@ -7,7 +7,7 @@ from msgspec import structs
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
 from ..support.console import progress
-from ..support.files import json_bytes
+from ..support.storage import json_bytes
 from .asking import ask
 from .completion import store
 from .flips import Flips

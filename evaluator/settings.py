@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ..core.errors import CiprError
-from ..support.flags import Count, about, reread
+from ..support.commands import Count, about, validate_settings
 from ..support.model_info import NotationSetting, ThinkingSetting
 
 Mode = Literal["generate", "choice"]
@@ -51,7 +51,7 @@ class Evaluation(Struct, frozen=True, kw_only=True):
 
 
 def checked(settings: Evaluation) -> Evaluation:
-    settings = reread(Evaluation, settings)
+    settings = validate_settings(Evaluation, settings)
     check_compatible(settings)
     return settings
 

@@ -10,7 +10,7 @@ from ..core.jsontext import dumps, spaced
 from ..core.linking import best_fit
 from ..core.records import ArgumentPath, Call, Sample, Tool
 from ..core.schema import declared
-from ..support.lazy import require_extra
+from ..support.imports import require_extra
 from .outputs import Choice, Output
 from .trials import Question
 

@@ -12,10 +12,9 @@ from typing import Any
 import msgspec
 
 from ..core.errors import CiprError
-from ..support.console import counted, inform, progress, warn
-from ..support.files import json_bytes
+from ..support.console import counted, logger, progress
 from ..support.memory import few_collections
-from ..support.storage import Storage
+from ..support.storage import Storage, json_bytes
 from . import keys, tally
 from .card import dataset_card
 from .engines import Engine, open_engine
@@ -83,7 +82,7 @@ class _Build:
         ] = []  # perturbations whose earlier work may be stale, though its key is the same
         self.inputs, self.skipped_files = find_inputs(manifest)
         for path, cause in self.skipped_files.items():
-            warn(f"skipped {path}: {cause}")
+            logger.warning(f"skipped {path}: {cause}")
         self.files = [each for file in self.inputs for each in file.watched()]
         if any(file.path.resolve().parent.parent == out.mirror.resolve() / "data" for file in self.files):
             raise CiprError(f"{out} is a source too, and would be replaced: choose another folder")
@@ -193,12 +192,12 @@ class _Build:
             and all(self.out.sha256(s.path) == s.sha256 for s in old.shards if s.perturbation == name)
         ]
         if kept := self._trusted(kept):
-            inform(f"Up to date: {', '.join(kept)}.")
+            logger.info(f"Up to date: {', '.join(kept)}.")
         return kept
 
     def _trusted(self, names: list[str]) -> list[str]:
         if unsure := [name for name in names if name in self.unsure]:
-            inform(
+            logger.info(
                 f"Building again, since what your own code reads may have changed: {', '.join(unsure)}. "
                 "--reuse keeps them."
             )
@@ -220,7 +219,9 @@ class _Build:
             self.out.remove(receipt_path(own[name]))  # now, or a later --reuse could mix two builds
         undone = [{name: key for name, key in own.items() if not self._is_done(key)} for own in work]
         if finished := sum(map(len, work)) - sum(map(len, undone)):
-            inform(f"Resuming: {finished:,} of {counted(sum(map(len, work)), 'part')} were finished before.")
+            logger.info(
+                f"Resuming: {finished:,} of {counted(sum(map(len, work)), 'part')} were finished before."
+            )
         stride = math.ceil(scan.kept.total() / _TRIAL_RECORDS) if self.is_trial else 1
         self._schedule(
             plan, [Task(part, own, stride) for part, own in zip(scan.slices, undone, strict=True) if own]
@@ -259,9 +260,9 @@ class _Build:
             if len(self.work) == 1:
                 self._drop_work()
             elif self.out.exists(DONE) and not self.is_trial:
-                inform("The finished shards are kept: the same command continues from them.")
+                logger.info("The finished shards are kept: the same command continues from them.")
                 if self.unsure:
-                    inform("Those of your own code are used only if you pass --reuse.")
+                    logger.info("Those of your own code are used only if you pass --reuse.")
 
     def _drop_work(self) -> None:
         keys = [key for own in self.work for key in own.values()]
@@ -278,4 +279,4 @@ class _Build:
             message = f"none of the {info.counts.samples:,} samples fell into the split {split!r}"
             if self.limit is None and self.scale == 1:
                 raise CiprError(f"{message}: give it a larger share, or remove it")
-            warn(message)
+            logger.warning(message)

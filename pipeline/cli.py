@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from ..support.commands import PATH, Command, Group, json_option, option, print_result, version_option
-from ..support.files import json_bytes
+from ..support.storage import json_bytes
 from .export.publishing.command import publish
 from .inspect.commands import COMMANDS
 

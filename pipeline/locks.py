@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..core.errors import CiprError
-from ..support.console import inform
+from ..support.console import logger
 from ..support.storage import Storage
 
 BEAT_SECONDS = 3.0
@@ -71,7 +71,7 @@ class _Lease(Lock):
             raise _busy(self._out)
 
     def _take_over(self) -> None:
-        inform(f"Waiting to see whether another build still writes to {self._out}.")
+        logger.info(f"Waiting to see whether another build still writes to {self._out}.")
         seen = self._out.read(self._name)
         for _ in range(_BEATS_TO_EXPIRE):
             time.sleep(BEAT_SECONDS)

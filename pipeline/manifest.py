@@ -13,10 +13,9 @@ from msgspec import UNSET, Meta, Struct
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
-from ..support.files import expand_home
-from ..support.plugins import load_object
-from ..support.settings import Setting
-from ..support.storage import is_url
+from ..support.config import ConfigNode
+from ..support.imports import load_object
+from ..support.storage import expand_home, is_url
 from ..transforms import STEPS, Canonicalize, Step
 from .readers.formats import FORMATS, Format
 from .splits import SplitBy, Splits, is_split_name
@@ -107,17 +106,17 @@ class Manifest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker reads it afresh, which loads the user's code there without needing the files.
-        return parse_manifest, (Setting(self.resolved, "manifest"), self.folder, self.code)
+        return parse_manifest, (ConfigNode(self.resolved, "manifest"), self.folder, self.code)
 
 
 def load_manifest(manifest: str | Path | Mapping[str, Any]) -> Manifest:
     if isinstance(manifest, Mapping):
-        return parse_manifest(Setting(manifest, "manifest"), Path())
-    return parse_manifest(Setting.load(Path(manifest)), Path(manifest).parent)
+        return parse_manifest(ConfigNode(manifest, "manifest"), Path())
+    return parse_manifest(ConfigNode.load(Path(manifest)), Path(manifest).parent)
 
 
-def parse_manifest(root: Setting, folder: Path, code: Mapping[str, str] = {}) -> Manifest:
-    root, plugins = root.holding(DEFAULTS | root.read(dict)), _Plugins(folder, dict(code))
+def parse_manifest(root: ConfigNode, folder: Path, code: Mapping[str, str] = {}) -> Manifest:
+    root, plugins = root.with_value(DEFAULTS | root.read(dict)), _Plugins(folder, dict(code))
     if root.value.get("version", VERSION) not in (1, VERSION):
         raise root["version"].error(f"this release reads versions 1 and {VERSION} only")
     written = root.read(Written)
@@ -173,12 +172,12 @@ def parse_manifest(root: Setting, folder: Path, code: Mapping[str, str] = {}) ->
     )
 
 
-def _source(setting: Setting, plugins: "_Plugins") -> tuple[Source, Source]:
+def _source(setting: ConfigNode, plugins: "_Plugins") -> tuple[Source, Source]:
     """The source, and its long form."""
     is_short = isinstance(setting.value, str)
     if isinstance(setting.value, Mapping) and setting.value.get("synthetic") is not None:
         setting["synthetic"].read(Synthetic)  # on its own, for advice on a misspelt option
-    source = (setting.holding({"path": setting.value}) if is_short else setting).read(Source)
+    source = (setting.with_value({"path": setting.value}) if is_short else setting).read(Source)
     if (source.path is None) == (source.synthetic is None):
         raise setting.error(
             "give `path` or `synthetic`, not both" if source.path else "missing the key `path`"
@@ -195,7 +194,7 @@ def _source(setting: Setting, plugins: "_Plugins") -> tuple[Source, Source]:
 
 
 def _perturbation(
-    setting: Setting, plugins: "_Plugins", canonicalize: Canonicalize | None, version: int
+    setting: ConfigNode, plugins: "_Plugins", canonicalize: Canonicalize | None, version: int
 ) -> tuple[Perturbation, Json]:
     """The perturbation, and its long form. `canonicalize` is the manifest's, which it may override."""
     is_short = not isinstance(setting.value, Mapping)
@@ -207,12 +206,12 @@ def _perturbation(
     return Perturbation(steps, written.group, canonicalize), resolved
 
 
-def _splits(setting: Setting, by: str | SplitBy) -> tuple[Splits, Any]:
+def _splits(setting: ConfigNode, by: str | SplitBy) -> tuple[Splits, Any]:
     """Shares, or only names where the data says which split each record belongs to."""
     if setting.value is None:
         if by not in ("request", "source"):
             raise setting.error("`split_by` needs them, as in {train: 0.9, test: 0.1}")
-        return (Splits(by), None) if by == "source" else _splits(setting.holding({"train": 1.0}), by)
+        return (Splits(by), None) if by == "source" else _splits(setting.with_value({"train": 1.0}), by)
     if isinstance(setting.value, list) and by not in ("request", "tool"):
         for item in setting.items():
             if not is_split_name(item.read(str)):
@@ -231,11 +230,11 @@ def _splits(setting: Setting, by: str | SplitBy) -> tuple[Splits, Any]:
     return Splits(by, tuple(shares), shares), shares
 
 
-def _canonicalize(setting: Setting, version: int) -> Canonicalize | None:
+def _canonicalize(setting: ConfigNode, version: int) -> Canonicalize | None:
     defaults = {"arguments": True} if version == 1 else {}
     if isinstance(setting.value, Mapping):
-        return setting.holding({**defaults, **setting.value}).read(Canonicalize)
-    return setting.holding(defaults).read(Canonicalize) if setting.read(bool) else None
+        return setting.with_value({**defaults, **setting.value}).read(Canonicalize)
+    return setting.with_value(defaults).read(Canonicalize) if setting.read(bool) else None
 
 
 @dataclass(frozen=True)
@@ -245,18 +244,18 @@ class _Plugins:
     folder: Path
     code: dict[str, str]
 
-    def steps(self, setting: Setting) -> tuple[tuple[Step, ...], list[Json]]:
+    def steps(self, setting: ConfigNode) -> tuple[tuple[Step, ...], list[Json]]:
         """The steps, and their long form."""
         named = [self.load(item, Step, STEPS) for item in setting.items()]
         return tuple(step for _, step in named), [{name: step} for name, step in named]
 
-    def load(self, setting: Setting, base: type[T], ours: Mapping[str, type[T]]) -> tuple[str, T]:
+    def load(self, setting: ConfigNode, base: type[T], ours: Mapping[str, type[T]]) -> tuple[str, T]:
         noun = base.__name__.lower()
         if isinstance(given := setting.value, base):
             names = (name for name, kind in ours.items() if kind is type(given))
             return next(names, f"{type(given).__module__}:{type(given).__qualname__}"), given
         if isinstance(setting.value, str):
-            setting = setting.holding({setting.value: None})
+            setting = setting.with_value({setting.value: None})
         if not isinstance(setting.value, Mapping) or len(setting.value) != 1:
             raise setting.error(f"a {noun} is a name, or `name: {{option: value}}`")
         (name,) = setting.read(dict[str, Any])
@@ -270,4 +269,4 @@ class _Plugins:
             package = ".".join(base.__module__.split(".")[:2])
             raise setting.error(f"{name} should be a subclass of {package}.{base.__name__}")
         options = setting[name]
-        return name, options.holding({} if options.value is None else options.value).read(kind)
+        return name, options.with_value({} if options.value is None else options.value).read(kind)

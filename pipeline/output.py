@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..core.errors import CiprError
-from ..support.files import decode_versioned
-from ..support.storage import Storage
+from ..support.storage import Storage, decode_versioned
 from .card import dataset_card
 from .locks import Lock, locked
 from .store import CARD, FORMAT_VERSION, INDEX, REJECTS, SHARD_PATH, BuildInfo, Shard

@@ -6,8 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..core.jsontext import Json
-from ..support.files import decode_versioned, json_bytes
-from ..support.storage import Storage
+from ..support.storage import Storage, decode_versioned, json_bytes
 from .keys import digest
 from .output import OWNER
 

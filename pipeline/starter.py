@@ -10,8 +10,7 @@ import yaml
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
 from ..support.console import counted
-from ..support.files import write_json, write_whole
-from ..support.storage import is_url
+from ..support.storage import is_url, write_atomic, write_json
 from .manifest import DEFAULT_STEPS, VERSION, load_manifest
 from .readers.catalogs import is_catalog
 from .readers.inputs import find_inputs, load_catalog
@@ -83,4 +82,4 @@ def write_starter(data: str, manifest: Path) -> None:
         source=source.format(path=dumps(path)),
         splits=splits,
     )
-    write_whole(manifest, text.encode(errors="surrogateescape"))
+    write_atomic(manifest, text.encode(errors="surrogateescape"))

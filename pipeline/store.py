@@ -17,9 +17,8 @@ from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json
 from ..core.pairs import Pair
 from ..core.renaming import with_real_names
-from ..support.files import cache_folder, read_versioned, replacing, sha256
-from ..support.storage import Storage, is_url
-from ..support.urls import without_credentials
+from ..support.console import without_credentials
+from ..support.storage import Storage, atomic_path, cache_folder, is_url, read_versioned, sha256
 from ..transforms import Canonicalize
 
 FORMAT_VERSION = 2
@@ -180,7 +179,7 @@ class Dataset:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not _is_whole_arrow(path):
-                    with replacing(path) as partial, pa.ipc.new_file(str(partial), SCHEMA) as writer:
+                    with atomic_path(path) as partial, pa.ipc.new_file(str(partial), SCHEMA) as writer:
                         for batch in self._read(shard):
                             writer.write_batch(batch)
             tables.append(pa.ipc.open_file(pa.memory_map(str(path))).read_all())

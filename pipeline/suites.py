@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from ..core.errors import suggest
 from ..core.jsontext import Json
-from ..support.settings import Setting
+from ..support.config import ConfigNode
 from ..transforms import STEPS
 from ..transforms.distractors import DuplicateKind
 from ..transforms.drift import NameStyle
@@ -58,7 +58,7 @@ SUITES: dict[str, list[Entry]] = {
 SUITES["all"] = SUITES["paper"] + SUITES["drift"] + SUITES["rewording"]
 
 
-def suite_perturbations(setting: Setting) -> Iterator[tuple[str, Setting]]:
+def suite_perturbations(setting: ConfigNode) -> Iterator[tuple[str, ConfigNode]]:
     """The perturbations of one suite, a list of them, or a map from them to options for their steps."""
     is_map = isinstance(setting.value, Mapping)
     names = [setting.value] if isinstance(setting.value, str) else setting.read(dict if is_map else list[str])
@@ -68,10 +68,13 @@ def suite_perturbations(setting: Setting) -> Iterator[tuple[str, Setting]]:
         given = _step_options(setting[suite], SUITES[suite]) if is_map else {}
         for name, group, step, varied in SUITES[suite]:
             options = varied | given.get(step, {})
-            yield name, setting.holding({"steps": [{step: options}], "group": group, "canonicalize": False})
+            yield (
+                name,
+                setting.with_value({"steps": [{step: options}], "group": group, "canonicalize": False}),
+            )
 
 
-def _step_options(setting: Setting, entries: list[Entry]) -> dict[str, Json]:
+def _step_options(setting: ConfigNode, entries: list[Entry]) -> dict[str, Json]:
     """They are checked here, so that an error has its line."""
     given = {} if setting.value is None else setting.read(dict[str, Json])
     varied = {entry.step: entry.options for entry in entries}
@@ -80,5 +83,5 @@ def _step_options(setting: Setting, entries: list[Entry]) -> dict[str, Json]:
             raise setting[step].error(f"the suite has no such step. {suggest(step, varied)}")
         if fixed := options.keys() & varied[step].keys():
             raise setting[step][min(fixed)].error("the suite varies this option")
-        setting[step].holding(varied[step] | options).read(STEPS[step])
+        setting[step].with_value(varied[step] | options).read(STEPS[step])
     return given

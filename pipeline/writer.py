@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..core.jsontext import Json
-from ..support.files import sha256
+from ..support.storage import sha256
 from .columns import Columns
 from .store import SCHEMA, Shard
 

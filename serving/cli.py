@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from ..support.commands import Command, version_option
-from ..support.flags import flags_for, read_flags
-from ..support.lazy import require_extra
+from ..support.commands import Command, flags_for, read_flags, version_option
+from ..support.imports import require_extra
 from .settings import Serving
 
 

@@ -12,7 +12,7 @@ import httpx2
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from ..support.urls import without_credentials
+from ..support.console import without_credentials
 
 HIDDEN = "[key]"
 # Random text, wherever it stands. Names of models and routes break into shorter words.

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, dumps
-from ..support.console import inform
+from ..support.console import logger
 from .catalog import Catalog, Catalogs
 from .completion import Completion
 from .endpoint import CHAT, TOO_LARGE, read_limited
@@ -85,7 +85,7 @@ class _Client:
         except ClientDisconnect:
             pass
         except Exception as error:  # its message might quote the request, so only its place is logged
-            inform("".join([f"{type(error).__name__} at:\n", *traceback.format_tb(error.__traceback__)]))
+            logger.info("".join([f"{type(error).__name__} at:\n", *traceback.format_tb(error.__traceback__)]))
             await self.refuse(Refusal(500, "proxy_failed", "the proxy failed: its log says where"))
 
 
@@ -101,7 +101,7 @@ class Proxy:
         if path != _HEALTH:
             outcome = client.status if client.is_answered else "left"
             milliseconds = 1000 * (time.perf_counter() - start)
-            inform(f"{path if path in _METHODS else '(no route)'} {outcome} {milliseconds:.0f} ms")
+            logger.info(f"{path if path in _METHODS else '(no route)'} {outcome} {milliseconds:.0f} ms")
 
     async def _route(self, client: _Client, path: str) -> None:
         request = client.request

@@ -7,7 +7,7 @@ import socket
 import uvicorn
 
 from ..core.errors import CiprError
-from ..support.console import inform, warn
+from ..support.console import logger
 from .endpoint import sendable
 from .proxy import Proxy
 from .settings import Prompting, Serving
@@ -44,9 +44,9 @@ def prepare(settings: Serving) -> tuple[uvicorn.Server, socket.socket]:
     listener = _listener(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     if not (key or ipaddress.ip_address(host).is_loopback):
-        warn("anyone who can reach this port can use the upstream: set --client-key-env")
-    inform(f"{prompting}\nRepair: {'on' if settings.repair else 'off'}.")
-    inform(f"Serving {upstream.shown} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        logger.warning("anyone who can reach this port can use the upstream: set --client-key-env")
+    logger.info(f"{prompting}\nRepair: {'on' if settings.repair else 'off'}.")
+    logger.info(f"Serving {upstream.shown} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     return uvicorn.Server(config), listener
 
 

@@ -6,13 +6,13 @@ from msgspec import Meta, Struct
 
 from ..core.jsontext import dumps
 from ..core.notations import NOTATIONS, Notation
-from ..support.flags import about
+from ..support.commands import about
 from ..support.model_info import (
     ModelInfo,
     NotationSetting,
     ThinkingSetting,
-    notation_in_force,
-    thinking_in_force,
+    resolve_notation,
+    resolve_thinking,
 )
 from ..transforms import Canonicalize
 
@@ -51,8 +51,8 @@ class Prompting(NamedTuple):
         own = trained.canonicalize if trained else Canonicalize()
         return cls(
             {"auto": own, "canonical": own or Canonicalize(), "real": None}[settings.names],
-            NOTATIONS.get(notation_in_force(settings.notation, trained)),
-            thinking_in_force(settings.thinking, trained),
+            NOTATIONS.get(resolve_notation(settings.notation, trained)),
+            resolve_thinking(settings.thinking, trained),
             bool(trained and trained.one_system_message),
         )
 

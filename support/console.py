@@ -1,20 +1,21 @@
-"""Talking to the user: results go to standard output, everything else to standard error."""
+"""Talking to the user: results go to standard output, and everything else to the logger `cipr`."""
 
 import contextlib
 import datetime
+import logging
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-
-from .urls import without_credentials
 
 Advance = Callable[..., None]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _PLAIN_PROGRESS_SECONDS = 10
-_SILENCED = threading.Event()
+REMOVED = "<removed>"
+
+_PUNCTUATION = ".,:;')"  # of the sentence around it
+_URL = re.compile(r"""(?<![\w+.-])([A-Za-z][\w+.-]*+://)(?:([^\s/"]+)@)?([^\s?"]*+)(\?[^\s"]++)?""")
 
 
 def printable(text: str) -> str:
@@ -22,18 +23,52 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def silence() -> None:
-    """Of several processes, only one reports progress."""
-    _SILENCED.set()
+def without_credentials(text: str) -> str:
+    """Each URL in the text loses its password and its query, where any field may be a signature."""
+
+    def cleaned(url: re.Match[str]) -> str:
+        scheme, user, path, query = url.groups("")
+        if user and (":" in user or scheme.lower().startswith("http")):  # elsewhere it names a container
+            user = REMOVED
+        if "=" in query:  # or the mark belongs to a glob
+            query = f"?{REMOVED}{query[len(query.rstrip(_PUNCTUATION)) :]}"
+        return f"{scheme}{user and f'{user}@'}{path}{query}"
+
+    return _URL.sub(cleaned, text) if "://" in text else text
 
 
-def inform(message: str) -> None:
-    if not _SILENCED.is_set():
-        print(printable(without_credentials(message)), file=sys.stderr, flush=True)
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        return prefix + printable(super().format(record))
 
 
-def warn(message: str) -> None:
-    inform(f"Warning: {message}")
+class _StderrHandler(logging.Handler):
+    """Unlike a StreamHandler, it follows `sys.stderr` when a progress bar or a notebook replaces that."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    """A filter of the logger, so that a caller's own handlers get no credentials either."""
+    record.msg, record.args = without_credentials(record.getMessage()), ()
+    return True
+
+
+def _make_logger() -> logging.Logger:
+    """As in transformers and datasets, it has its own handler, and so needs no setting up."""
+    handler = _StderrHandler()
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("cipr")
+    logger.addHandler(handler)
+    logger.addFilter(_redact)
+    logger.setLevel(logger.level or logging.INFO)  # a caller may have set it before importing us
+    logger.propagate = False
+    return logger
+
+
+logger = _make_logger()
 
 
 def counted(number: int, noun: str) -> str:
@@ -47,8 +82,9 @@ def progress(title: str, total: int | None, unit: str = "") -> Iterator[Advance]
     With a `unit`, the status is the pace.
     """
     done, started = 0, time.monotonic()
+    display = _bar if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO) else _lines
 
-    with (_bar if sys.stderr.isatty() and not _SILENCED.is_set() else _lines)(title, total) as show:
+    with display(title, total) as show:
 
         def advance(amount: int = 1, status: str = "") -> None:
             nonlocal done
@@ -86,6 +122,6 @@ def _lines(title: str, total: int | None) -> Iterator[Advance]:
         if time.monotonic() - printed >= _PLAIN_PROGRESS_SECONDS:
             printed = time.monotonic()
             count = f"{title} {done:,}" + (f"/{total:,}" if total else "")
-            inform(", ".join(filter(None, (count, status, "" if left is None else f"{left} left"))))
+            logger.info(", ".join(filter(None, (count, status, "" if left is None else f"{left} left"))))
 
     yield show

@@ -94,7 +94,7 @@ def _check_visibility(repo: str, *, is_public: bool, wanted: bool) -> None:
 
 
 @contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
+def hub_errors(what: str) -> Iterator[None]:
     """Turn the client's errors into ours, which begin with `what`."""
     try:
         yield

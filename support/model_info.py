@@ -9,7 +9,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json
 from ..core.notations import NOTATIONS
 from ..transforms import Canonicalize
-from .files import read_versioned, write_json
+from .storage import read_versioned, write_json
 
 FILE, SAMPLES = "cipr.json", "samples.json"
 FORMAT_VERSION, SAMPLES_VERSION = 2, 1
@@ -65,7 +65,7 @@ class TrainedSamples(Struct, frozen=True, kw_only=True):
         )
 
 
-def notation_in_force(setting: NotationSetting, trained: ModelInfo | None) -> str:
+def resolve_notation(setting: NotationSetting, trained: ModelInfo | None) -> str:
     """`auto` is what the model was trained with. If it stays `auto`, the model's own template is meant."""
     notation = trained.notation_setting if trained and setting == "auto" else setting
     if notation not in ("auto", *NOTATIONS):
@@ -73,7 +73,7 @@ def notation_in_force(setting: NotationSetting, trained: ModelInfo | None) -> st
     return notation
 
 
-def thinking_in_force(setting: ThinkingSetting, trained: ModelInfo | None) -> bool | None:
+def resolve_thinking(setting: ThinkingSetting, trained: ModelInfo | None) -> bool | None:
     """None if neither says."""
     if setting != "auto":
         return setting == "on"

@@ -1,16 +1,80 @@
-"""A folder that is on this machine or at an fsspec URL."""
+"""What we store: atomic writes, versioned JSON, and folders on this machine or at an fsspec URL."""
 
 import contextlib
 import hashlib
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from ..core.errors import CiprError
-from .files import cache_folder, replacing, write_whole
-from .urls import without_credentials
+from .console import without_credentials
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def expand_home(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # pathlib's raises for an unknown ~user
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("CIPR_CACHE") or Path(base) / "cipr")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. A reader sees the old file or the new one, even with several writers."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(data)
+
+
+def json_bytes(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomic(path, json_bytes(value))
+
+
+def read_versioned(path: Path, kind: type[T], supported: int) -> T:
+    return decode_versioned(path.read_bytes(), str(path), kind, supported)
+
+
+def decode_versioned(data: bytes, path: str, kind: type[T], supported: int) -> T:
+    """Decode a JSON file of ours. Its version is checked first, since a newer one may have any shape."""
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).format_version
+        if version > supported:
+            raise CiprError(
+                f"{path} has format version {version}, and this release reads up to {supported}: "
+                "upgrade cipr-toolkit"
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CiprError(f"{path} is damaged, or was not written by cipr: {error}") from None
 
 
 def is_url(place: object) -> bool:
@@ -74,22 +138,22 @@ class Storage:
     def download(self, name: str) -> Path:
         """A copy in `mirror`, which is kept for as long as the file stays the same."""
         path = self.mirror / name
-        receipt = path.with_name(f".{path.name}.version")
+        stamp = path.with_name(f".{path.name}.version")
         if not self.local:
             if ".." in Path(name).parts:
                 raise CiprError(f"{self}/{name} leads out of its folder")
             version = self.version(name)
-            if not (path.is_file() and receipt.is_file() and receipt.read_text() == version):
+            if not (path.is_file() and stamp.is_file() and stamp.read_text() == version):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path) as partial:
+                with atomic_path(path) as partial:
                     self._do("get_file", name, str(partial))
-                receipt.write_text(version)
+                stamp.write_text(version)
         return path
 
     def write(self, name: str, data: bytes) -> None:
         if self.local:
             (self.local / name).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self.local / name, data)
+            write_atomic(self.local / name, data)
         else:
             self._do("pipe_file", name, data)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..support.lazy import lazy_exports
+from ..support.imports import lazy_exports
 from .recipe import Recipe
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from ..core.errors import CiprError
-from ..support.files import read_versioned, write_json
+from ..support.storage import read_versioned, write_json
 from .learner import Learner
 from .output import CHECKPOINTS, RunFolder
 from .processes import Processes

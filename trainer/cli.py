@@ -7,9 +7,17 @@ from typing import Any
 import click
 
 from ..core.errors import CiprError
-from ..support.commands import PATH, Command, json_option, option, print_result, version_option
-from ..support.flags import flags_for, given
-from ..support.lazy import require_extra
+from ..support.commands import (
+    PATH,
+    Command,
+    flags_for,
+    given_flags,
+    json_option,
+    option,
+    print_result,
+    version_option,
+)
+from ..support.imports import require_extra
 from .recipe import Recipe, load_recipe
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # in torch's words, on CUDA and on a CPU
@@ -22,7 +30,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # in torch's
 @version_option
 def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Train a model on pairs of interfaces. Settings may also be keys of a recipe, which flags override."""
-    recipe = load_recipe(recipe_file, given(flags))
+    recipe = load_recipe(recipe_file, given_flags(flags))
     require_extra("train", "training")
 
     from transformers.utils import logging

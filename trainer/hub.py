@@ -9,10 +9,10 @@ from msgspec import structs
 
 from ..core.errors import CiprError
 from ..pipeline.store import INDEX, Dataset
-from ..support.files import json_bytes
-from ..support.hub import Branch, explained, is_written
+from ..support.console import without_credentials
+from ..support.hub import Branch, hub_errors, is_written
 from ..support.model_info import FILE, SAMPLES, ModelInfo
-from ..support.urls import without_credentials
+from ..support.storage import json_bytes
 from .ledger import LEDGER, WEIGHTS, WEIGHTS_INDEX, Ledger, weight_files
 from .output import CHECKPOINTS, ROLLOUTS, VALIDATION
 from .recipe import PLACES, Recipe
@@ -30,7 +30,7 @@ def open_dataset(data: str) -> Dataset:
         return Dataset(data)
 
     def download(file: str, revision: str | None) -> Path:
-        with explained(f"{data} is not a folder, and {file} cannot be had from that dataset on the Hub"):
+        with hub_errors(f"{data} is not a folder, and {file} cannot be had from that dataset on the Hub"):
             return Path(hf_hub_download(named[1], file, repo_type="dataset", revision=revision))
 
     snapshot = download(INDEX, named[2]).parent  # named after its commit
@@ -43,7 +43,7 @@ def _on_the_hub(place: str) -> re.Match[str] | None:
 
 def check_target(recipe: Recipe) -> None:
     """Before training, so that a missing token or a taken name shows at once."""
-    with explained(f"cannot push to {recipe.push_to_hub}"):
+    with hub_errors(f"cannot push to {recipe.push_to_hub}"):
         _replaceable(recipe, {})
 
 
@@ -53,7 +53,7 @@ def push(folder: Path, recipe: Recipe) -> str:
     withheld = {ROLLOUTS, SAMPLES, *own.under("tensorboard"), *own.under(CHECKPOINTS)}
     files = {file: folder / file for file in own.files - withheld if (folder / file).is_file()}
     failed = f"the model is saved in {folder}, and --resume will push it again. This push failed"
-    with tempfile.TemporaryDirectory() as temporary, explained(failed):
+    with tempfile.TemporaryDirectory() as temporary, hub_errors(failed):
         stage = Path(temporary)
         (stage / FILE).write_bytes(json_bytes(_without_paths(ModelInfo.require(folder))))
         Ledger(stage).adopt(files)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..core.errors import CiprError
-from ..support.console import inform
+from ..support.console import logger
 from .adapting import Recomputing, choose_weights
 from .passes import row_losses
 from .policy import Policy
@@ -49,8 +49,8 @@ class Learner:
             self.parameters.values(), weight_decay=recipe.weight_decay, fused=device.type in ("cuda", "cpu")
         )
         trained = sum(parameter.numel() for parameter in self.parameters.values())
-        inform(f"Training {trained:,} parameters on {device} in {recipe.precision}{_spread(processes)}.")
-        inform(f"Readout: {self.policy.choose_pass}.")
+        logger.info(f"Training {trained:,} parameters on {device} in {recipe.precision}{_spread(processes)}.")
+        logger.info(f"Readout: {self.policy.choose_pass}.")
 
     def accumulate(self, update: Update) -> Metrics:
         """Compute the update's gradient, clipped. The metrics are those of all processes."""

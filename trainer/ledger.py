@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..core.errors import CiprError
-from ..support.files import read_versioned, write_json
 from ..support.model_info import FILE, SAMPLES
+from ..support.storage import read_versioned, write_json
 
 LEDGER = ".cipr-run"
 FORMAT_VERSION = 1

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from accelerate.utils import set_seed
 
 from ..core.errors import CiprError
 from ..core.pairs import Pair
-from ..support.console import counted, inform, progress, silence
+from ..support.console import counted, logger, progress
 from . import hub, tracking
 from .checkpoints import Checkpoints, noting_sigterm
 from .groups import seeded
@@ -56,7 +57,7 @@ def train(recipe: Recipe) -> Result:
     """Train as the recipe says, and save the model with its metrics."""
     processes = Processes()
     if not processes.is_main:
-        silence()
+        logger.setLevel(logging.ERROR)
     recipe = checked(recipe)
     if recipe.out and processes.is_main:
         complete_replacing(Path(recipe.out))
@@ -70,23 +71,23 @@ def train(recipe: Recipe) -> Result:
     pushes = recipe.push_to_hub and processes.is_main
 
     if done == steps:
-        inform(f"{folder.path} holds this run already.")
+        logger.info(f"{folder.path} holds this run already.")
         folder.remove_checkpoints()  # which a kill may have left
     else:
         if pushes:
             hub.check_target(recipe)
-        inform(f"In force: {prepared.plan}.")
+        logger.info(f"In force: {prepared.plan}.")
         learner = Learner(prepared, processes)
         if done:
             checkpoints.load(learner, done)
-            inform(f"Resuming after step {done:,}.")
+            logger.info(f"Resuming after step {done:,}.")
         processes.wait()  # all have looked at the folder before it changes
         folder.start(done)
         with tracking.tracked(prepared.recipe, folder) as track:
             _Run(learner, objective(learner), prepared, identity, folder, checkpoints, track).go_on(done)
         folder.finish()
     if pushes:
-        inform(f"Pushed to {hub.push(folder.path, recipe)}.")
+        logger.info(f"Pushed to {hub.push(folder.path, recipe)}.")
     validation = read_log(folder.path / VALIDATION)
     return Result(str(folder.path), steps, len(training), dict(training.survey.dropped), validation)
 

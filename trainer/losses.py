@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import CiprError, explain
-from ..support.plugins import load_function
+from ..support.imports import load_function
 from .actions import ActionDistribution
 
 # From two tensors of log-probabilities (..., outcomes), perturbed and then canonical, to (...).

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from ..support.files import write_json, write_whole
 from ..support.model_info import SAMPLES, ModelInfo, TrainedSamples
+from ..support.storage import write_atomic, write_json
 from .card import model_card
 from .ledger import LEDGER, Ledger
 from .policy import Policy
@@ -61,7 +61,7 @@ class RunFolder:
         self.ledger.remove(() if after_step else self.ledger.files)
         for file in self.ledger.files & {METRICS, VALIDATION, ROLLOUTS}:
             kept = (each for each in read_log(self.working / file) if each["step"] <= after_step)
-            write_whole(self.working / file, "".join(map(_line, kept)).encode())
+            write_atomic(self.working / file, "".join(map(_line, kept)).encode())
 
     def log(self, file: str, record: Json) -> None:
         if self.is_main:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from ..core.errors import CiprError
 from ..pipeline.store import Dataset
-from ..support.console import counted, inform, warn
+from ..support.console import counted, logger
 from ..support.model_info import ModelInfo, TrainedSamples
 from ..transforms import Canonicalize
 from .data import Pairs
@@ -69,10 +69,12 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
     if hold_out:
         held = training.set_aside(hold_out)
         validation = validation or (held if recipe.validation_size else None)
-        inform(f"Holding {counted(hold_out, 'sample')} out of training. --hold-out 0 trains on all.")
+        logger.info(f"Holding {counted(hold_out, 'sample')} out of training. --hold-out 0 trains on all.")
     options = [dataset.config(name).canonicalize for name in perturbations]
     if len(set(options)) > 1:
-        warn(f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}")
+        logger.warning(
+            f"these perturbations are canonicalized differently: cipr.json will follow {perturbations[0]}"
+        )
 
     is_grpo, context = recipe.algorithm == "grpo", context_length(recipe.model)
     room = context and context - _BRANCH_TOKENS - (recipe.max_new_tokens if is_grpo else 0)
@@ -83,7 +85,7 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
     notation = earlier.notation_setting if earlier and recipe.notation == "auto" else recipe.notation
     thinking = _thinking(recipe, training.reasoning(processes), earlier.thinking if earlier else None)
     encoder = Encoder(Prompter(load(AutoTokenizer, recipe.model), notation, thinking))
-    inform(f"Notation: {encoder.prompter}.")
+    logger.info(f"Notation: {encoder.prompter}.")
     if is_grpo:
         encoder.prompter.check_parsable()
 
@@ -91,15 +93,15 @@ def prepare(recipe: Recipe, processes: Processes) -> Preparation:
         size_of, encoder=encoder, max_length=max_length, prompts_only=is_grpo, whole=recipe.drop_long
     )
     training.keep_usable(measure, processes)
-    inform(f"Training on {training.survey}.")
+    logger.info(f"Training on {training.survey}.")
     if hidden := training.survey.turns_with_hidden_text:
-        warn(
+        logger.warning(
             f"text in {counted(hidden, 'turn')} is not trained: the chat template leaves it out, "
             "or it is reasoning with no answer"
         )
     if validation:
         validation.keep_some(measure, recipe.validation_size)
-        inform(f"Validating on {validation.survey}.")
+        logger.info(f"Validating on {validation.survey}.")
     if not training:
         raise CiprError(f"no trainable token is left in the split {recipe.split!r} ({training.survey})")
     plan = make_plan(recipe, model_size(recipe.model), training.samples, processes)
@@ -138,7 +140,7 @@ def _validation_pairs(dataset: Dataset, perturbations: list[str], recipe: Recipe
     has_default = "validation" in dataset.config(perturbations[0]).rows and recipe.split != "validation"
     split = recipe.validation_split or ("validation" if has_default else None)
     if split == recipe.split:
-        warn(f"validating on {split!r}, the split that is trained on")
+        logger.warning(f"validating on {split!r}, the split that is trained on")
     return Pairs(dataset, perturbations, split) if split and recipe.validation_size else None
 
 
@@ -149,7 +151,9 @@ def _thinking(recipe: Recipe, turns: Counter[bool], earlier: bool | None) -> boo
     if recipe.algorithm == "sft" and (disagreeing := turns[not thinking]):
         share = f"{disagreeing:,} of {counted(turns.total(), 'reference turn')}"
         if thinking:
-            warn(f"thinking is on, but {share} have no reasoning: the model will learn to skip it")
+            logger.warning(f"thinking is on, but {share} have no reasoning: the model will learn to skip it")
         else:
-            warn(f"thinking is off, so the reasoning in {share} is left out: --thinking on keeps it")
+            logger.warning(
+                f"thinking is off, so the reasoning in {share} is left out: --thinking on keeps it"
+            )
     return thinking

@@ -11,8 +11,8 @@ from transformers.utils.hub import cached_file
 
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
-from ..support.files import sha256
 from ..support.model_info import FILE, ModelInfo
+from ..support.storage import sha256
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import CiprError
-from ..support.console import inform, warn
+from ..support.console import logger
 from .encoding import Encoder, Turn
 from .lengths import only_turns
 from .losses import load_divergence
@@ -39,14 +39,14 @@ class Preview:
 def preview(recipe: Recipe) -> Preview:
     load_divergence(recipe.divergence)
     prepared = prepare(checked(recipe), Processes())
-    inform(f"In force: {prepared.plan}.")
+    logger.info(f"In force: {prepared.plan}.")
     training, encoder = prepared.training, prepared.encoder
     try:
         check_trainable(training, recipe)
         if recipe.out:
             RunFolder(recipe)
     except CiprError as error:
-        warn(f"a real run would stop: {error}")
+        logger.warning(f"a real run would stop: {error}")
     pair, survey = next(iter(training)), training.survey
     shown = (only_turns(side, range(_TURNS_SHOWN)) for side in recipe.sides(pair))
     sides = dict(zip(("canonical", "perturbed"), shown, strict=False))

@@ -11,11 +11,11 @@ from msgspec import Meta, Struct, structs
 from ..core.errors import CiprError
 from ..core.pairs import Pair
 from ..core.records import Sample
-from ..support.console import warn
-from ..support.files import expand_home
-from ..support.flags import Count, about
+from ..support.commands import Count, about
+from ..support.config import COMMAND_LINE, ConfigNode, as_flag
+from ..support.console import logger
 from ..support.model_info import NotationSetting, ThinkingSetting
-from ..support.settings import COMMAND_LINE, Setting, as_flag
+from ..support.storage import expand_home
 
 Method = Literal["standard", "multi", "cipr"]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -128,7 +128,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
     """The recipe in a file, if there is one, with the flags laid over it."""
     written = dict.fromkeys(_NEEDED, "") | (_written(path, ()) if path else {})
-    recipe = _read(Setting(written | dict(flags), COMMAND_LINE))
+    recipe = _read(ConfigNode(written | dict(flags), COMMAND_LINE))
     for key in _NEEDED:
         if not getattr(recipe, key):
             raise CiprError(f"--{key} is missing: give it as a flag, or as `{key}` in a recipe")
@@ -137,7 +137,7 @@ def load_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
 
 def _written(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     """A file's keys, over those of the recipe that it `extends`."""
-    setting = Setting.load(path)
+    setting = ConfigNode.load(path)
     written, inherited = dict(setting.read(dict)), {}
     if written.pop("extends", None) is not None:
         base = path.parent / setting["extends"].read(str)
@@ -145,17 +145,17 @@ def _written(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
             raise setting["extends"].error("these recipes extend each other")
         inherited = _written(base, (*extending, path.resolve()))
     # Read on its own, so that errors have their lines.
-    _read(setting.holding(dict.fromkeys(_NEEDED, "") | written))
+    _read(setting.with_value(dict.fromkeys(_NEEDED, "") | written))
     return inherited | written | _beside(path.parent, written)
 
 
 def checked(recipe: Recipe) -> Recipe:
     """Constructing a `Recipe` checks nothing."""
-    recipe = _read(Setting(structs.asdict(recipe), "the recipe"))
+    recipe = _read(ConfigNode(structs.asdict(recipe), "the recipe"))
     if (recipe.lora_target or recipe.lora_alpha) and recipe.lora_rank == 0:
         raise CiprError("--lora-target and --lora-alpha need a --lora-rank above 0")
     if ignored := _ignored(recipe):
-        warn(f"this run ({recipe.algorithm}, {recipe.method}) ignores {', '.join(ignored)}")
+        logger.warning(f"this run ({recipe.algorithm}, {recipe.method}) ignores {', '.join(ignored)}")
     return structs.replace(recipe, rescoring_weight=recipe.rescoring)
 
 
@@ -172,14 +172,14 @@ def _ignored(recipe: Recipe) -> list[str]:
     return [as_flag(key) for key in unused if getattr(recipe, key) != getattr(default, key)]
 
 
-def _read(setting: Setting) -> Recipe:
+def _read(setting: ConfigNode) -> Recipe:
     values = {key: str(value) if isinstance(value, Path) else value for key, value in setting.value.items()}
     for key in ("perturbation", "lora_target", "report_to"):
         if isinstance(values.get(key), str):
             values[key] = [values[key]]
     if isinstance(values.get("thinking"), bool):
         values["thinking"] = "on" if values["thinking"] else "off"
-    return setting.holding(values).read(Recipe)
+    return setting.with_value(values).read(Recipe)
 
 
 def _beside(folder: Path, written: Mapping[str, Any]) -> dict[str, str]:

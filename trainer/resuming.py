@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
-from ..support.files import sha256
+from ..support.storage import sha256
 from .policy import uses_bf16
 from .pretrained import identify
 from .recipe import Recipe

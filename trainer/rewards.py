@@ -14,7 +14,7 @@ from ..core.jsontext import expect, loads
 from ..core.notations import NOTATIONS
 from ..core.notations.base import THINK
 from ..core.records import Call
-from ..support.plugins import load_function
+from ..support.imports import load_function
 from .rollouts import Rollout
 
 Reward = Callable[[Rollout], float]

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ..core.errors import CiprError
-from ..support.plugins import load_function
+from ..support.imports import load_function
 from .policy import Policy
 from .vocabulary import Tokens
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from ...support.files import replacing, write_json
+from ...support.storage import atomic_path, write_json
 from ..folder import Asked, Asking, Journal, check_same, claim, read_lines, unverified
 from .specifications import Name, Outcome
 
@@ -84,7 +84,7 @@ class TrialLog:
     def keep_decided(self) -> set[tuple[Name, int]]:
         """Leave one line for each trial that came to an end, and return which they are."""
         decided: set[tuple[Name, int]] = set()
-        with replacing(self._path) as partial, partial.open("wb") as file:
+        with atomic_path(self._path) as partial, partial.open("wb") as file:
             for trial in self:
                 if trial.holds is not None and (trial.specification, trial.number) not in decided:
                     decided.add((trial.specification, trial.number))

@@ -6,8 +6,8 @@ from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
 from ...serving.credentials import api_key
 from ...serving.endpoint import without_secrets
-from ...support.console import counted, inform, progress
-from ...support.files import json_bytes, read_versioned
+from ...support.console import counted, logger, progress
+from ...support.storage import json_bytes, read_versioned
 from ..completion import shortfall, store
 from ..folder import Asking, RunInfo
 from ..outputs import Respondent
@@ -51,7 +51,7 @@ def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
                 log.add(trial)
                 advance()
         earlier = len(names) * settings.trials - len(wanted)
-        inform(f"Played {counted(len(wanted), 'trial')}; {earlier:,} had been decided before.")
+        logger.info(f"Played {counted(len(wanted), 'trial')}; {earlier:,} had been decided before.")
         certificate = summarize(terms, log, names, population, settings.confidence, info.trained_on)
         if not certificate.decided:
             raise CiprError(f"no trial was decided: {next(iter(certificate.errors))}")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...core.errors import CiprError
-from ...support.console import Advance, counted, warn
+from ...support.console import Advance, counted, logger
 from ..asking import HOPELESS
 from ..folder import Journal
 from ..outputs import Output, Respondent
@@ -48,7 +48,7 @@ class Asker:
             return
         self._errors[party] += 1
         if self._errors[party] == 1:
-            warn(f"the {party}, {question.sample_id}: {output.error}")
+            logger.warning(f"the {party}, {question.sample_id}: {output.error}")
         if self._errors[party] == HOPELESS and party not in self._proven:
             raise CiprError(f"the first {HOPELESS} questions to the {party} all failed: {output.error}")
 

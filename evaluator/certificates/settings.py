@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, structs
 
 from ...core.errors import CiprError
-from ...support.flags import Count, about, reread
+from ...support.commands import Count, about, validate_settings
 from ..settings import Evaluation, check_compatible
 from .specifications import Name
 
@@ -34,7 +34,7 @@ class Certification(Evaluation, frozen=True, kw_only=True):
 
 
 def checked(settings: Certification) -> Certification:
-    settings = reread(Certification, settings)
+    settings = validate_settings(Certification, settings)
     check_compatible(settings)
     values = structs.asdict(settings)
     has_generator = any(value for key, value in values.items() if key.startswith("generator_"))

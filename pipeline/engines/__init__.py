@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ...core.errors import CiprError, suggest
 from ...support.console import Advance
-from ...support.lazy import require_extra
+from ...support.imports import require_extra
 from ...support.storage import Storage
 from ..plan import Plan
 from ..shards import Task

@@ -16,7 +16,7 @@ from ...core.jsontext import Json, dumps
 from ...core.pairs import Pair
 from ...core.records import Sample
 from ...support.console import counted, progress
-from ...support.files import write_json
+from ...support.storage import write_json
 from ..readers.folders import EXPORT_INDEX, ExportIndex
 from ..store import Dataset
 from .base import Example, Exporter, NotExportable

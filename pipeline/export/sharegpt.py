@@ -8,7 +8,7 @@ from ...core.chat import write_tools
 from ...core.jsontext import Json, spaced
 from ...core.notations.base import write_reasoning
 from ...core.records import Call, Message
-from ...support.files import write_json
+from ...support.storage import write_json
 from ..readers.formats.sharegpt import BETWEEN_RESULTS
 from .base import Example, NotExportable, Unweighted
 

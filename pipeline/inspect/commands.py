@@ -109,7 +109,7 @@ def report(
     folder: str, out: Path | None, perturbation: str | None, against: tuple[str, ...], as_json: bool
 ) -> None:
     """Write a page of counts, leaks, overlap and sample pairs."""
-    from ...support.files import write_whole
+    from ...support.storage import write_atomic
     from ..store import Dataset
     from .report import is_report, report_page
     from .survey import survey
@@ -121,7 +121,7 @@ def report(
         raise CiprError(f"{out} is not a dataset's report: remove it, or choose another name with --out")
     found = survey(dataset, perturbation or next(iter(dataset.info.configs)), list(map(Dataset, against)))
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(out, report_page(dataset, found).encode())
+    write_atomic(out, report_page(dataset, found).encode())
     print_result(found, as_json, f"Wrote {out}")
 
 

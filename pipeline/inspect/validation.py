@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...core.errors import CiprError
-from ...support.console import Advance, counted, inform, progress
-from ...support.files import sha256
+from ...support.console import Advance, counted, logger, progress
+from ...support.storage import sha256
 from ...transforms import STEPS
 from ..recorded import recorded_manifest
 from ..store import INDEX, REJECTS, SCHEMA, Dataset, Shard
@@ -151,7 +151,7 @@ def _note_shared_requests(dataset: Dataset) -> None:
     for overlap in split_overlaps(dataset):
         if shared := overlap.shared[REQUEST]:
             own, other = overlap.examples[0]
-            inform(
+            logger.info(
                 f"Note: {overlap.other} also has the first request of {counted(shared, 'sample')} "
                 f"in {overlap.part}, as {other} has that of {own}."
             )

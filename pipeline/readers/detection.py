@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...core.errors import CiprError, explain, suggest
 from ...core.jsontext import Json
-from ...support.console import warn
+from ...support.console import logger
 from ..manifest import Source
 from .catalogs import is_catalog
 from .containers import WRAPPERS, RawRecord, read_records
@@ -124,6 +124,8 @@ def _check_columns(columns: dict[str, str], records: list[Json], place: str) -> 
         if ours not in KNOWN_FIELDS and (
             near := difflib.get_close_matches(ours, sorted(KNOWN_FIELDS), 1, 0.8)
         ):
-            warn(f"{place}: `columns` makes a field {ours!r}. Did you mean {near[0]!r}?")
+            logger.warning(f"{place}: `columns` makes a field {ours!r}. Did you mean {near[0]!r}?")
         if ours not in TURN_FIELDS and records and all(look_up(each, theirs) is None for each in records):
-            warn(f"{place}: its first records have no field {theirs!r}. {suggest(theirs, records[0])}")
+            logger.warning(
+                f"{place}: its first records have no field {theirs!r}. {suggest(theirs, records[0])}"
+            )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import CiprError, suggest
-from ...support.files import cache_folder, sha256, write_whole
+from ...support.storage import cache_folder, sha256, write_atomic
 
 CACHE_SCHEME = "cache://"
 
@@ -103,7 +103,7 @@ def fetch(name: str, origin: str | Path | None = None) -> Path:
         for path in paths:
             (folder / path).parent.mkdir(exist_ok=True)
             (Path(temporary) / path).replace(folder / path)
-    write_whole(receipt, "\n".join(paths).encode())
+    write_atomic(receipt, "\n".join(paths).encode())
     return folder
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ...core.errors import CiprError
 from ...core.jsontext import loads
-from ...support.files import read_versioned
+from ...support.storage import read_versioned
 from ..splits import is_split_name, split_named_in
 from ..store import CARD, FORMAT_VERSION, INDEX, REJECTS, SHARD_PATH, BuildInfo
 from .locations import Location, Name

@@ -11,8 +11,8 @@ from pathlib import Path
 from ...core.errors import CiprError
 from ...core.jsontext import Json
 from ...core.records import Tool
-from ...support.console import warn
-from ...support.files import sha256
+from ...support.console import logger
+from ...support.storage import sha256
 from ..manifest import Manifest
 from ..synthetic import Generator
 from .catalogs import read_catalog
@@ -103,7 +103,7 @@ def load_catalog(written: str, folder: Path) -> tuple[Tool, ...]:
 
 def _report(place: str, notes: dict[str, int]) -> None:
     for note, count in notes.items():
-        warn(f"{place}: {note} ({count:,})")
+        logger.warning(f"{place}: {note} ({count:,})")
 
 
 def _check(inputs: list[Input], manifest: Manifest) -> None:

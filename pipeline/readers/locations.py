@@ -10,9 +10,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path, PurePosixPath
 
 from ...core.errors import CiprError
-from ...support.files import cache_folder, expand_home
-from ...support.storage import Storage, is_url
-from ...support.urls import without_credentials
+from ...support.console import without_credentials
+from ...support.storage import Storage, cache_folder, expand_home, is_url
 from .fetch import CACHE_SCHEME
 
 Name = PurePosixPath
@@ -138,10 +137,10 @@ class _Hub(Location):
     def __init__(self, repository: str, revision: str | None) -> None:
         from huggingface_hub import HfApi
 
-        from ...support.hub import explained
+        from ...support.hub import hub_errors
 
         self._api, self._repository = HfApi(), repository
-        with explained(f"cannot read hf://datasets/{repository}"):
+        with hub_errors(f"cannot read hf://datasets/{repository}"):
             self._commit = self._api.dataset_info(repository, revision=revision).sha
             self._names = self._api.list_repo_files(repository, repo_type="dataset", revision=self._commit)
         self.prefix = f"hf://datasets/{repository}@{self._commit}/"
@@ -153,9 +152,9 @@ class _Hub(Location):
         return str(name) in self._names
 
     def get(self, name: Name) -> Path:
-        from ...support.hub import explained
+        from ...support.hub import hub_errors
 
-        with explained(f"cannot download {self.shown(name)}"):
+        with hub_errors(f"cannot download {self.shown(name)}"):
             path = self._api.hf_hub_download(
                 self._repository, str(name), repo_type="dataset", revision=self._commit
             )

@@ -15,7 +15,7 @@ from msgspec import Struct
 from ...core.errors import CiprError, suggest
 from ...core.jsontext import Json
 from ...core.records import Call, Tool
-from ...support.yamlfile import read_yaml
+from ...support.config import read_yaml
 from .fakes import DATA, fake_value
 from .tasks import REFUSALS, Task, in_random_order
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from faker import Faker
 
-from ...support.yamlfile import read_yaml
+from ...support.config import read_yaml
 
 DATA = Path(__file__).parent / "data"
 _FIRST_DAY = datetime.date(2026, 1, 1)  # faker's own dates depend on the clock

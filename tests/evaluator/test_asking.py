@@ -17,7 +17,7 @@ def test_progress_follows_the_answers_of_a_model_that_takes_all_questions_first(
 
     def answer(questions):
         for question in list(questions):
-            console.inform(f"Answering {question.key}")
+            console.logger.info(f"Answering {question.key}")
             yield question, Output()
 
     assert ask(SimpleNamespace(answer=answer), Journal(io.BytesIO()), questions, steps=4) is None

@@ -4,7 +4,7 @@ import pytest
 
 from cipr.core import CiprError
 from cipr.pipeline.manifest import load_manifest, parse_manifest
-from cipr.support.settings import Setting
+from cipr.support.config import ConfigNode
 from cipr.transforms import AddTwins
 from helpers import ROOT, TWINS
 
@@ -92,5 +92,5 @@ def test_the_papers_training_data_keeps_the_papers_settings():
 @pytest.mark.parametrize("name", ["demo", "bfcl"])
 def test_a_resolved_manifest_says_the_same(name):
     manifest = load_manifest(ROOT / "manifests" / f"{name}.yaml")
-    again = parse_manifest(Setting(manifest.resolved, "resolved"), manifest.folder)
+    again = parse_manifest(ConfigNode(manifest.resolved, "resolved"), manifest.folder)
     assert vars(again) == vars(manifest) | {"output": None}

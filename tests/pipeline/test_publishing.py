@@ -14,7 +14,7 @@ import hub_stub
 from cipr.pipeline import Dataset, build
 from cipr.pipeline.export.publishing.command import publish
 from cipr.pipeline.inspect.validation import check_dataset
-from cipr.support.files import write_json
+from cipr.support.storage import write_json
 from helpers import DEMO, all_rows, build_records, contents, record, write_jsonl
 
 REPO, NAME = "owner/pairs", "datasets/owner/pairs"

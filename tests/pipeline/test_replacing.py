@@ -14,8 +14,8 @@ from click.testing import CliRunner
 
 from cipr.core import CiprError
 from cipr.pipeline import Dataset, build, cli, plan
+from cipr.support.console import without_credentials
 from cipr.support.storage import Storage
-from cipr.support.urls import without_credentials
 from helpers import ROOT, all_rows, contents, record, write_jsonl
 
 SECRET = "plum7.tart9"

@@ -13,7 +13,7 @@ from cipr.pipeline import Dataset, build
 from cipr.pipeline.cli import main
 from cipr.pipeline.inspect.validation import check_dataset, find_faults
 from cipr.pipeline.store import SCHEMA
-from cipr.support.files import sha256
+from cipr.support.storage import sha256
 from helpers import TIMER, assistant, build_records, call, obj, record, text, tool, user, write_jsonl
 
 JSON_COLUMNS = [side + part for side in ("", "perturbed_") for part in ("messages", "tools", "answers")]

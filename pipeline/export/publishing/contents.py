@@ -7,8 +7,8 @@ import msgspec
 
 from ....core.errors import CiprError
 from ....core.jsontext import Json, dumps, expect, loads
-from ....support.console import counted, inform, warn
-from ....support.files import sha256, write_json
+from ....support.console import counted, logger
+from ....support.storage import sha256, write_json
 from ...card import dataset_card
 from ...store import CARD, FORMAT_VERSION, INDEX, REJECTS, Dataset
 from .scrubbing import Scrubber
@@ -40,9 +40,9 @@ def write_descriptions(dataset: Dataset, folder: Path, repo: str, revision: str 
         and (local := dataset.folder / CARD).is_file()
         and sha256(local) != dataset.info.card
     ):
-        warn(f"your edits to {dataset}/{CARD} are not uploaded: the Hub's card is written afresh")
+        logger.warning(f"your edits to {dataset}/{CARD} are not uploaded: the Hub's card is written afresh")
     if scrubber.folders or scrubber.removed:
-        inform(
+        logger.info(
             f"Left {counted(len(scrubber.folders), 'folder name')} and "
             f"{counted(scrubber.removed, 'sensitive value')} out of {CARD}, {INDEX} and {REJECTS}."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ....core.errors import CiprError
 from ....core.jsontext import dumps
-from ....support.console import counted, progress, warn
+from ....support.console import counted, logger, progress
 from ....transforms.sensitive import NOUNS, Found, Kind, Unescaped
 from ...store import Dataset
 
@@ -32,7 +32,7 @@ def scan(dataset: Dataset, texts: Iterable[Path], *, public: bool, allowed: bool
         if not allowed:
             stopping.append(f"Found {finding}\n")
         else:
-            warn(f"found {finding}")
+            logger.warning(f"found {finding}")
     if stopping:
         raise CiprError(
             f"nothing was sent, since this may not be fit to share.\n{''.join(stopping)}"

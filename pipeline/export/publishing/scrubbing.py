@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ....core.jsontext import Json
-from ....support.urls import REMOVED, without_credentials
+from ....support.console import REMOVED, without_credentials
 from ....transforms.sensitive import NOUNS, Unescaped
 from ...store import BuildInfo
 

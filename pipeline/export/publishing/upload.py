@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ....core.errors import CiprError
-from ....support.files import sha256
-from ....support.hub import Branch, Commit, explained, is_written
+from ....support.hub import Branch, Commit, hub_errors, is_written
+from ....support.storage import sha256
 from ...store import CARD, INDEX, REJECTS, BuildInfo, Dataset
 
 
 def upload(
     files: Mapping[str, Path], repo: str, revision: str | None, *, public: bool, overwrite: bool, title: str
 ) -> Commit:
-    with explained(f"cannot publish to {repo}"):
+    with hub_errors(f"cannot publish to {repo}"):
         branch = Branch(repo, "dataset", revision, public=public)
         replaced = _our_shards(branch, None if overwrite else Dataset(files[INDEX].parent).info)
-    with explained(f"the upload to {repo} did not finish, and can be run again"):
+    with hub_errors(f"the upload to {repo} did not finish, and can be run again"):
         return branch.commit(files, replaced, title)
 
 

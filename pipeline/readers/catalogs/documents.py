@@ -8,7 +8,7 @@ from typing import Any
 
 from ....core.errors import CiprError, OverLimit
 from ....core.jsontext import MAX_RECORD_BYTES, Json, dumps, expect, loads, loads_at
-from ....support.yamlfile import parse_yaml
+from ....support.config import parse_yaml
 from ..containers import jsonfile
 from ..containers.raw import TOO_LARGE, RawRecord
 

@@ -1,18 +1,39 @@
-"""Loading a user's own code by name."""
+"""Late imports: heavy packages on first use, so that `--help` is quick, and a user's own code by name."""
 
 import hashlib
 import importlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from ..core.errors import CiprError, explain, suggest
 
+_EXTRAS = {
+    "train": ("torch", "transformers", "accelerate", "peft"),
+    "serve": ("starlette", "uvicorn"),
+    "ray": ("ray",),
+}
 T = TypeVar("T")
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRAS[extra])):
+        raise CiprError(f"{purpose} needs more packages. Run: pip install 'cipr-toolkit[{extra}]'")
+
+
+def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """A `__getattr__` for `package`, given the module that defines each name."""
+
+    def export(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{modules[name]}", package), name)
+
+    return export
 
 
 def load_object(reference: str, folder: Path, code: dict[str, str] | None = None) -> Any:
