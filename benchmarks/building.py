@@ -23,7 +23,7 @@ import click
 import psutil
 
 from cipr.core import Pair
-from cipr.core.chat import write_messages, write_tools
+from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.pipeline import build
 from cipr.support.tables import Table
 

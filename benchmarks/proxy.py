@@ -23,7 +23,7 @@ import click
 import psutil
 
 from cipr.core import read_sample
-from cipr.core.chat import write_tools
+from cipr.core.protocols.chat_completions import write_tools
 from cipr.support.storage import cache_folder
 from cipr.support.tables import Table
 

@@ -1,10 +1,10 @@
 """Samples, pairs, notations and grading. Nothing here reads or writes a file."""
 
-from .chat import read_sample
 from .errors import CiprError
 from .grading import Grade, grade
 from .notations import NOTATIONS, Notation
 from .pairs import Pair
+from .protocols.chat_completions import read_sample
 from .records import Answers, Call, Message, Sample, Tool
 from .renaming import rename
 

@@ -5,9 +5,9 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from .chat import read_messages, write_messages, write_tools
 from .jsontext import MAX_DEPTH, Json, dumps, loads
 from .linking import link_calls
+from .protocols.chat_completions import read_messages, write_messages, write_tools
 from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Tool
 from .schema import declared, from_pointer, outline, to_pointer
 from .sharing import remembered

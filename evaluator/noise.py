@@ -11,10 +11,10 @@ from typing import get_args
 import numpy as np
 from msgspec import Struct
 
-from ..core.chat import write_tools
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure
 from ..core.jsontext import dumps
+from ..core.protocols.chat_completions import write_tools
 from ..support.storage import json_bytes
 from ..support.tables import Table
 from ..transforms import Context, RewordRequest

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import structs
 
-from ..core.chat import write_messages
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps, expect
 from ..core.notations import NOTATIONS
+from ..core.protocols.chat_completions import write_messages
 from ..core.records import Message, Sample
 from ..pipeline.store import Dataset
 from ..serving.credentials import api_key

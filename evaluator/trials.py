@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.chat import write_messages, write_tools
 from ..core.jsontext import dumps
 from ..core.linking import as_sent
 from ..core.pairs import Pair
+from ..core.protocols.chat_completions import write_messages, write_tools
 from ..core.records import Message, Sample
 from ..core.renaming import with_real_names
 from ..serving.adapter import Adapter, Exchange

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..core.chat import read_sample, write_tools
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_DEPTH, Json, expect, loads
 from ..core.linking import link_calls
+from ..core.protocols.chat_completions import read_sample, write_tools
 from ..core.records import ArgumentPath, Message, Sample, Tool
 from ..core.renaming import rename
 from ..core.schema import declared, outline, renamable, rewrite

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from ..core.chat import read_messages, write_messages, write_tools
 from ..core.errors import CiprError
 from ..core.jsontext import Json, spaced
 from ..core.notations import Notation
 from ..core.notations.base import split_reasoning
 from ..core.ordering import in_call_order, with_one_system_message
+from ..core.protocols.chat_completions import read_messages, write_messages, write_tools
 from ..core.records import Message, Sample
 from .parts import texts_of
 from .replies import opened

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from ..core.chat import read_messages, write_messages
 from ..core.errors import CiprError, OverLimit
 from ..core.jsontext import MAX_DEPTH, Json, expect, loads, spaced, wrong_kind
 from ..core.notations.base import Unparsed, thinking_switches, write_arguments
 from ..core.ordering import call_order, with_one_system_message
+from ..core.protocols.chat_completions import read_messages, write_messages
 from ..core.records import Call, Message, Tool
 from .asides import asides_in, reworded
 from .catalog import Catalog, with_unread

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from cipr.core import Pair
-from cipr.core.chat import write_messages, write_tools
+from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.core.renaming import with_real_names
 from cipr.serving.server import prepare
 from cipr.serving.settings import Serving

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..core.chat import write_messages
 from ..core.errors import CiprError, suggest
 from ..core.notations import NOTATIONS, Notation
 from ..core.notations.base import END_THINK, THINK, Syntax
 from ..core.notations.inferred import infer_syntax
 from ..core.ordering import in_call_order, with_one_system_message
+from ..core.protocols.chat_completions import write_messages
 from ..core.records import Call, Message, Tool
 from .template import PROBE_CALLS, PROBE_HISTORY, PROBE_REPLY, PROBE_TOOLS, ChatTemplate
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from ..core.chat import write_messages, write_tools
 from ..core.errors import CiprError
 from ..core.jsontext import Json
 from ..core.notations.base import END_THINK, THINK, thinking_switches, write_reasoning
+from ..core.protocols.chat_completions import write_messages, write_tools
 from ..core.records import Call, Message, Tool
 from .marks import Marked
 from .vocabulary import shared_length

@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from ..chat import write_tools
 from ..errors import CiprError
 from ..jsontext import Json, expect, spaced
 from ..ordering import in_call_order
@@ -66,7 +65,10 @@ class Notation(Syntax):
         """The calls of one turn, beginning with the opener."""
 
     def instructions(self, tools: Sequence[Tool]) -> str:
-        listed = "\n".join(spaced(tool["function"]) for tool in write_tools(tools))
+        listed = "\n".join(
+            spaced({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+            for tool in tools
+        )
         return f"Tools:\n<tools>\n{listed}\n</tools>\n{self.how_to_call}"
 
     def write_turn(self, message: Message) -> str:

@@ -2,8 +2,8 @@
 
 import re
 
-from ...core.chat import write_messages, write_tools
 from ...core.jsontext import Json, spaced
+from ...core.protocols.chat_completions import write_messages, write_tools
 from .base import Example, Exporter, to_imitate
 
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...core.chat import write_tools
 from ...core.jsontext import Json, spaced
 from ...core.notations.base import write_reasoning
+from ...core.protocols.chat_completions import write_tools
 from ...core.records import Call, Message
 from ...support.storage import write_json
 from ..readers.formats.sharegpt import BETWEEN_RESULTS

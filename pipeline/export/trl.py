@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from ...core.chat import write_messages, write_tools
 from ...core.jsontext import Json, dumps
+from ...core.protocols.chat_completions import write_messages, write_tools
 from .base import Example, NotExportable, Unweighted
 
 _LIMIT = 2**63  # of the integer in which the decoder gathers digits

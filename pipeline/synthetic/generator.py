@@ -5,9 +5,9 @@ import random
 import re
 from collections.abc import Sequence
 
-from ...core.chat import write_messages, write_tools
 from ...core.errors import CiprError
 from ...core.jsontext import Json
+from ...core.protocols.chat_completions import write_messages, write_tools
 from ...core.records import Message, Tool
 from .options import Synthetic
 from .tasks import Domain, Task

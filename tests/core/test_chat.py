@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cipr.core import CiprError, read_sample
-from cipr.core.chat import write_messages
 from cipr.core.conformance import UNDECLARED, violations
+from cipr.core.protocols.chat_completions import write_messages
 from helpers import WEATHER, assistant, call, obj, record, sample, tool, user
 
 

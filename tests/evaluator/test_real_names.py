@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tiny
-from cipr.core.chat import write_messages, write_tools
+from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.evaluator import Evaluation, compare, evaluate, local, regrade
 from helpers import ROOT, assistant, build_records, call, line, record, reply, user
 

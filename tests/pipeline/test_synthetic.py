@@ -10,7 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from cipr.core import CiprError, Tool
-from cipr.core.chat import read_sample
+from cipr.core.protocols.chat_completions import read_sample
 from cipr.pipeline.readers.catalogs import read_catalog
 from cipr.pipeline.synthetic import Generator, Synthetic
 from cipr.pipeline.synthetic.fakes import fake_value

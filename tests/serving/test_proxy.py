@@ -7,7 +7,7 @@ import pytest
 
 import official
 from cipr.core import NOTATIONS, read_sample
-from cipr.core.chat import write_messages, write_tools
+from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.serving import Adapter
 from cipr.serving.catalog import Catalog, Catalogs
 from cipr.transforms import Canonicalize

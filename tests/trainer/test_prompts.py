@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from cipr.core import CiprError
-from cipr.core.chat import write_messages, write_tools
+from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.trainer.encoding import Encoder
 from cipr.trainer.prompts import Prompter
 from helpers import assistant, call, sample, text, tool, user

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ....core.chat import MAX_TOOLS, TOO_MANY_TOOLS
 from ....core.errors import CiprError, OverLimit
 from ....core.jsontext import MAX_RECORD_BYTES, dumps
+from ....core.protocols.chat_completions import MAX_TOOLS, TOO_MANY_TOOLS
 from ....core.records import Tool
 from .documents import first_record, load_document
 from .listings import Entry, check_whole, is_tool, listed_tools

@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ....core.chat import SCHEMA_KEYS
 from ....core.errors import CiprError
 from ....core.jsontext import MAX_RECORD_BYTES, loads
+from ....core.protocols.chat_completions import SCHEMA_KEYS
 from .raw import TOO_LARGE, RawRecord
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"

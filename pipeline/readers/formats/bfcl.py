@@ -3,10 +3,10 @@
 from pathlib import PurePath
 from typing import Any
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect
 from ....core.linking import link_calls
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import OMITTABLE, Answers, Call, Sample
 from .base import Format, SourceFile
 

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from ....core.chat import read_sample, write_messages, write_tools
 from ....core.errors import CiprError
 from ....core.jsontext import Json, dumps
 from ....core.linking import link_calls
 from ....core.pairs import Pair
+from ....core.protocols.chat_completions import read_sample, write_messages, write_tools
 from ....core.records import Sample
 from ....core.renaming import rename
 from .base import Format, SourceFile

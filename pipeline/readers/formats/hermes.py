@@ -2,8 +2,8 @@
 
 import re
 
-from ....core.chat import role_of, split_thought
 from ....core.jsontext import Json
+from ....core.protocols.chat_completions import role_of, split_thought
 from .sharegpt import TURN_KEYS, ShareGPT
 from .turns import peek
 

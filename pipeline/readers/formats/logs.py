@@ -1,8 +1,8 @@
 """A logged request with its response, from Chat Completions, Responses or Anthropic's Messages."""
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from . import anthropic, responses
 from .base import Format, SourceFile

@@ -1,8 +1,8 @@
 """OpenAI's chat format, with `tools` or the older `functions`."""
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, as_text, expect
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .turns import as_history, objects, peek, with_system, without

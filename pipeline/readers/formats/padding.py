@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ....core.chat import SCHEMA_KEYS
 from ....core.conformance import violations
 from ....core.errors import CiprError
 from ....core.jsontext import Json
+from ....core.protocols.chat_completions import SCHEMA_KEYS
 from ....core.records import ArgumentPath, Call, Sample
 from ....core.schema import rewrite, type_names, walk
 

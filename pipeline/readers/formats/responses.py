@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .endings import check_status

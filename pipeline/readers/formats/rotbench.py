@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect, loads_at
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Answers, Call, Sample, Tool
 from ....transforms.rotbench import META_KEY, ToolNoise
 from .base import Format, SourceFile

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ....core.chat import read_sample, role_of, split_thought
 from ....core.errors import CiprError
 from ....core.jsontext import Json, as_text, expect, loads
+from ....core.protocols.chat_completions import read_sample, role_of, split_thought
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .turns import is_assistant, objects, part_types, peek, with_system, without

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ....core.chat import read_sample
 from ....core.jsontext import Json, expect
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .turns import objects, peek, with_system, without

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, as_text, expect, loads, loads_at
 from ....core.notations.toolrl import HISTORY_HEADING, TOOLS_HEADING
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .turns import as_history, with_system, without

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ....core.chat import role_of
 from ....core.jsontext import Json, expect
+from ....core.protocols.chat_completions import role_of
 from ....core.records import Answers, Sample
 
 

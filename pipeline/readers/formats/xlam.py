@@ -2,9 +2,9 @@
 
 import contextlib
 
-from ....core.chat import read_sample
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect, loads
+from ....core.protocols.chat_completions import read_sample
 from ....core.records import Sample
 from .base import Format, SourceFile
 from .turns import as_history, as_labelled, is_assistant, objects, peek, with_system, without

@@ -1,9 +1,9 @@
 """Tools, calls and results that a record of any format writes as text, the way its model saw them."""
 
-from .....core.chat import read_sample, write_messages
 from .....core.errors import CiprError
 from .....core.linking import anchor, link_calls
 from .....core.notations.base import END_THINK, THINK
+from .....core.protocols.chat_completions import read_sample, write_messages
 from .....core.records import Call, Message, Sample, Tool
 from .calls import with_calls
 from .foreign import check_no_call

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from .....core.chat import read_sample
 from .....core.errors import CiprError
 from .....core.jsontext import Json
 from .....core.literals import value_at
 from .....core.notations import NOTATIONS
 from .....core.notations.base import MUSING_TAGS, after, after_musing, skip_space
+from .....core.protocols.chat_completions import read_sample
 from .....core.records import Call, Message, Tool
 from .tags import CALL_TAGS, RESULT_TAGS, after_separators, values_until
 

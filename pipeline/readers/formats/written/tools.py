@@ -4,11 +4,11 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
-from .....core.chat import SCHEMA_KEYS, read_sample
 from .....core.errors import CiprError
 from .....core.jsontext import Json, as_text
 from .....core.linking import anchor
 from .....core.literals import value_at
+from .....core.protocols.chat_completions import SCHEMA_KEYS, read_sample
 from .....core.records import Origin, Sample
 from ..turns import without
 from .tags import CALL_TAGS, RESULT_TAGS, TOOL_TAGS, values_until
