@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from ..core.notations.attempts import check_abstains
 from ..core.records import Call, Message
+from ..core.replies import check_abstains
 from .trials import Question
 
 

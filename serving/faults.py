@@ -10,8 +10,8 @@ from referencing import Registry
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json
-from ..core.notations.attempts import check_abstains
 from ..core.records import ArgumentPath, Call, Message, Record, Tool
+from ..core.replies import check_abstains
 from ..core.schema import declared, rewrite, to_pointer, walk
 
 _CODES = {

@@ -5,9 +5,9 @@ from typing import Literal, get_args
 
 from ..core.errors import CiprError
 from ..core.linking import link_calls
-from ..core.notations.attempts import check_abstains
 from ..core.notations.base import THINK
 from ..core.records import Message, Sample
+from ..core.replies import check_abstains
 from .policy import Policy
 from .vocabulary import Tokens
 

@@ -41,6 +41,21 @@ def grade(sample: Sample, reply: Message | None, turn: int = -1) -> Grade:
     return max(grades, key=lambda grade: grade.progress)
 
 
+def grade_picks(sample: Sample, picks: Sequence[str], turn: int = -1) -> Grade:
+    """Grade the choice of tools alone, given the name that a model finds likeliest at each reference call.
+
+    The first pick may be any tool of an accepted answer. Later ones are read after the reference's own
+    earlier calls, so each must be a tool that the reference has yet to call.
+    """
+    names = {target: tool.name for target, tool in sample.targets().items()}
+    reference = sample.messages[sample.reference_index(turn)].calls
+    accepted = [call for calls in accepted_calls(sample, turn) for call in calls]
+    for place, pick in enumerate(picks):
+        if pick not in (names.get(call.target) for call in (reference[place:] if place else accepted)):
+            return misdirected(pick, sample)
+    return Grade() if picks else Grade("unknown_tool", "no tool is on offer")
+
+
 def expectation(sample: Sample, turn: int) -> Literal["calls", "none", "any"]:
     if answers := _answers(sample, turn):
         return answers.expect
