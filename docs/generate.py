@@ -18,9 +18,9 @@ import yaml
 
 from cipr.core import Sample, Tool, read_sample
 from cipr.core.jsontext import Json, spaced
-from cipr.evaluator import compare, exhibits
-from cipr.evaluator.comparison import Comparison
-from cipr.evaluator.tables import percent
+from cipr.evaluator import compare
+from cipr.evaluator.comparison import Comparison, accuracy_table, chart
+from cipr.evaluator.summary import percent
 from cipr.pipeline.manifest import DEFAULT_STEPS, DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
 from cipr.pipeline.suites import SUITES
@@ -234,7 +234,7 @@ def _study(part: str) -> str:
     rows = (
         row for row in comparison.rows["call"] if row.level != "overview" or row.name in ("original", "twins")
     )
-    return exhibits.accuracy_table(comparison, {row.title: row for row in rows}.values())
+    return accuracy_table(comparison, {row.title: row for row in rows}.values())
 
 
 def _seeds(_: str) -> str:
@@ -276,4 +276,4 @@ if __name__ == "__main__":
         if (new := regenerated(old := path.read_text(encoding="utf-8"))) != old:
             path.write_text(new, encoding="utf-8")
             print(f"Rewrote {path.name}")
-    CHART.write_text(exhibits.chart(study("twins")), encoding="utf-8")
+    CHART.write_text(chart(study("twins")), encoding="utf-8")

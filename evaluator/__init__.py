@@ -7,19 +7,19 @@ from .certificates.settings import Certification
 from .settings import Evaluation
 
 if TYPE_CHECKING:
-    from .certificates.runs import certify
+    from .certificates.run import certify
     from .comparison import compare
     from .noise import audit
-    from .runs import evaluate, regrade
+    from .run import evaluate, regrade
 
 __all__ = ["Certification", "Evaluation", "audit", "certify", "compare", "evaluate", "regrade"]
 __getattr__ = lazy_exports(
     __name__,
     {
         "audit": "noise",
-        "certify": "certificates.runs",
+        "certify": "certificates.run",
         "compare": "comparison",
-        "evaluate": "runs",
-        "regrade": "runs",
+        "evaluate": "run",
+        "regrade": "run",
     },
 )

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ..core.errors import CiprError
 from ..support.console import counted, logger, progress
-from .folder import Journal
-from .outputs import Respondent
-from .trials import Question
+from .clients import Client
+from .requests import EvalRequest
+from .store import ResponseCache
 
 _ERRORS_SHOWN = 5
 HOPELESS = 64  # errors before any answer, after which no more is asked
@@ -26,7 +26,7 @@ class _HeldSteps:
         else:
             self._advance(1)
 
-    def hold(self, question: Question) -> Question:
+    def hold(self, question: EvalRequest) -> EvalRequest:
         self._held.append(0)
         return question
 
@@ -35,9 +35,9 @@ class _HeldSteps:
 
 
 def ask(
-    respondent: Respondent,
-    journal: Journal,
-    questions: Callable[[Callable[[], None]], Iterable[Question]],
+    respondent: Client,
+    journal: ResponseCache,
+    questions: Callable[[Callable[[], None]], Iterable[EvalRequest]],
     steps: int,
     noun: str = "question",
 ) -> CiprError | None:
@@ -49,7 +49,7 @@ def ask(
     errors: Counter[str] = Counter()
     asked = 0
 
-    def unanswered(advance: Callable[[], None]) -> Iterator[Question]:
+    def unanswered(advance: Callable[[], None]) -> Iterator[EvalRequest]:
         failed = []
         for question in questions(advance):
             try:

@@ -21,7 +21,6 @@ from ..support.commands import (
 )
 from ..support.console import logger
 from .certificates.settings import Certification
-from .completion import Incomplete
 from .settings import Evaluation
 
 _ONLY_FOR_RUN = ("perturbation", "repair")
@@ -31,6 +30,8 @@ _data_argument = click.argument("data", metavar="DIR")
 
 def _report(work: Callable[[], object], as_json: bool) -> None:
     """An incomplete run prints its figures too, and then fails."""
+    from .store import Incomplete
+
     try:
         print_result(work(), as_json)
     except Incomplete as error:
@@ -50,8 +51,8 @@ def main() -> None:
 @json_option
 def run(as_json: bool, **flags: Any) -> None:
     """Ask a model both sides of the pairs in DIR, and report what the perturbations cost."""
-    from .folder import REPORT
-    from .runs import evaluate
+    from .run import evaluate
+    from .store import REPORT
 
     settings = read_flags(Evaluation, flags)
     _report(lambda: evaluate(settings), as_json)
@@ -64,7 +65,7 @@ def run(as_json: bool, **flags: Any) -> None:
 @json_option
 def regrade(folder: Path, data: str | None, as_json: bool) -> None:
     """Grade the outputs in RUN again, without the model."""
-    from . import runs
+    from . import run as runs
 
     _report(lambda: runs.regrade(folder, data), as_json)
 
@@ -80,7 +81,7 @@ def compare(
 ) -> None:
     """Compare runs on the same turns. NAME=RUN,RUN,... names an arm and pools its runs, such as seeds."""
     from ..support.storage import write_atomic
-    from . import comparison, exhibits
+    from . import comparison
 
     if markdown and as_json:
         raise click.UsageError("give --markdown or --json, not both")
@@ -93,10 +94,10 @@ def compare(
             raise CiprError(f"{name or runs} is given twice")
         named[name or runs] = [runs] if Path(runs).is_dir() else runs.split(",")
     result = comparison.compare(named, against)
-    print_result(result, as_json, exhibits.markdown(result) if markdown else None)
+    print_result(result, as_json, comparison.markdown(result) if markdown else None)
     if chart:
         chart.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(chart, exhibits.chart(result).encode())
+        write_atomic(chart, comparison.chart(result).encode())
         logger.info(f"Wrote {chart}")
 
 

@@ -1,20 +1,22 @@
 """Runs side by side, on the turns that all of them answered."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import resources
 from pathlib import Path
 from statistics import fmean
 
+import jinja2
 from msgspec import Struct, structs
 
 from ..core.errors import CiprError, suggest
 from ..support.console import counted
-from ..support.tables import Table
-from .folder import RunInfo
-from .layout import LEVELS, TURNS, Level, Line, lines
-from .results import Result, read_results
-from .selection import ORIGINAL, Perturbation
+from ..support.tables import Table, markdown_table
+from .layout import LEVELS, MEAN, TURNS, Level, Line, lines
+from .requests import ORIGINAL, Perturbation
+from .scoring import Result, read_results
 from .statistics import Estimate, Observations, difference, mcnemar, proportion
-from .tables import LEGEND, TITLES, percent, words
+from .store import RunInfo
+from .summary import LEGEND, TITLES, percent, words
 
 Key = tuple[str, str, int, int]  # perturbation, sample, variant and turn
 Run = dict[Key, Result]
@@ -203,3 +205,51 @@ def _records(row: Row) -> Iterator[dict[str, str]]:
             "same tool": percent(score.same_tool, interval=False),
         }
         heading = dict.fromkeys(heading, "")
+
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#000000")
+
+
+def markdown(comparison: Comparison) -> str:
+    parts = [
+        f"{TITLES[kind]}{suffix}:\n\n{accuracy_table(comparison, own)}"
+        for kind, rows in comparison.rows.items()
+        for level, suffix in LEVELS.items()
+        if (own := [row for row in rows if row.level == level])
+    ]
+    return "\n\n".join([*parts, *comparison.omissions()])
+
+
+def accuracy_table(comparison: Comparison, rows: Iterable[Row]) -> str:
+    """A column for each arm, and one for each difference."""
+    records = (
+        {"Interface": row.title, "Turns": f"{row.turns:,}"}
+        | {arm: percent(score.accuracy, interval=False) for arm, score in row.scores.items()}
+        | {f"{arm} vs {comparison.against}": _signed(score.difference) for arm, score in row.scores.items()}
+        for row in rows
+    )
+    table = Table.of("", records)
+    return markdown_table(table.head, table.rows)
+
+
+def _signed(difference: Estimate | None) -> str:
+    if difference is None:
+        return ""
+    return f"{100 * difference.value:+z.1f} ({100 * difference.low:z.1f} to {100 * difference.high:z.1f})"
+
+
+def chart(comparison: Comparison) -> str:
+    """SVG bars of each arm's accuracy with its interval, unperturbed and in each group."""
+    kind, rows = next(iter(comparison.rows.items()))
+    source = (resources.files(__package__) / "page/chart.svg").read_text("utf-8")
+    template = jinja2.Template(
+        source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    svg: str = template.render(
+        title=f"{TITLES[kind]}: accuracy in percent, with 95% intervals",
+        colours={arm: _COLOURS[n % len(_COLOURS)] for n, arm in enumerate(comparison.arms)},
+        rows=[row for row in rows if row.level == "overview" and row.name != MEAN],
+        percent=percent,
+    )
+    return svg + "\n"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .selection import IN_DISTRIBUTION, ORIGINAL, Perturbation
+from .requests import IN_DISTRIBUTION, ORIGINAL, Perturbation
 
 Level = Literal["overview", "type", "order"]
 LEVELS: dict[Level, str] = {"overview": "", "type": ", by type", "order": ", by the order of the tools"}

@@ -18,9 +18,8 @@ from ..trainer.prompts import Prompter
 from ..trainer.reading import Readable
 from ..trainer.sampling import Sampling, batched
 from ..trainer.vocabulary import Tokens
-from .folder import Asking
-from .outputs import Choice, Output
-from .trials import Question
+from .clients import Choice, EvalResponse, GenerationSettings
+from .requests import EvalRequest
 
 _BATCHES_SORTED_TOGETHER = 8
 
@@ -34,14 +33,14 @@ def _device() -> torch.device:
 
 
 class _Prompt(NamedTuple):
-    question: Question
+    request: EvalRequest
     tokens: Tokens
     room: int  # how many new tokens may follow
     decisions: list[Turn]  # to read in choice mode
 
 
-class LocalModel:
-    def __init__(self, asking: Asking, batch_size: int) -> None:
+class LocalClient:
+    def __init__(self, asking: GenerationSettings, batch_size: int) -> None:
         self._asking, self._batch_size = asking, batch_size
         self._tokenizer = load(AutoTokenizer, asking.model)
         self._context = context_length(asking.model)
@@ -51,8 +50,8 @@ class LocalModel:
             self._prompter.check_parsable()
         logger.info(f"Notation: {self._prompter}.")
 
-    def answer(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Output]]:
-        waiting = iter(questions)
+    def answer(self, requests: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
+        waiting = iter(requests)
         try:
             while window := list(itertools.islice(waiting, self._batch_size * _BATCHES_SORTED_TOGETHER)):
                 yield from self._answer_all(window)
@@ -69,29 +68,29 @@ class LocalModel:
             _keep_logits_in_float32(model)
         return Policy(model, self._tokenizer, asking.notation, bool(asking.thinking))
 
-    def _answer_all(self, questions: list[Question]) -> Iterator[tuple[Question, Output]]:
+    def _answer_all(self, requests: list[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
         """Prompts of like length go together, to spare padding."""
         prompts, failures = [], []
-        for question in questions:
+        for request in requests:
             try:
-                prompts.append(self._encode(question))
+                prompts.append(self._encode(request))
             except CiprError as error:
-                failures.append((question, Output(error=str(error))))
+                failures.append((request, EvalResponse(error=str(error))))
         prompts.sort(key=lambda prompt: len(prompt.tokens))
         answer = self._choose if self._asking.mode == "choice" else self._generate
         for _, group in itertools.groupby(prompts, lambda prompt: prompt.room):
             while batch := list(itertools.islice(group, self._batch_size)):
-                yield from zip((prompt.question for prompt in batch), answer(batch), strict=True)
+                yield from zip((prompt.request for prompt in batch), answer(batch), strict=True)
         yield from failures  # last, since many errors before any answer stop the run
 
-    def _encode(self, question: Question) -> _Prompt:
-        request = question.request
+    def _encode(self, request: EvalRequest) -> _Prompt:
+        shown = request.shown
         if self._asking.mode == "generate":
-            tokens = self._encoder.prompt(request, len(request.messages))
-            return _Prompt(question, tokens, self._room_after(tokens), [])
-        turn = self._encoder.turn(request, len(request.messages) - 1, decisions=True)
+            tokens = self._encoder.prompt(shown, len(shown.messages))
+            return _Prompt(request, tokens, self._room_after(tokens), [])
+        turn = self._encoder.turn(shown, len(shown.messages) - 1, decisions=True)
         return _Prompt(
-            question, turn.prompt, self._room_after(turn.prompt + turn.completion), [turn.choices_only()]
+            request, turn.prompt, self._room_after(turn.prompt + turn.completion), [turn.choices_only()]
         )
 
     def _room_after(self, tokens: Tokens) -> int:
@@ -101,26 +100,26 @@ class LocalModel:
         return min(most, context - len(tokens)) if context else most
 
     @torch.no_grad()
-    def _choose(self, batch: list[_Prompt]) -> Iterator[Output]:
-        items = [Readable(prompt.question.request, prompt.decisions) for prompt in batch]
+    def _choose(self, batch: list[_Prompt]) -> Iterator[EvalResponse]:
+        items = [Readable(prompt.request.shown, prompt.decisions) for prompt in batch]
         for prompt, (reading,) in zip(batch, self._policy.read_all(items), strict=True):
             assert reading.actions
             yield _chosen(reading.actions, len(prompt.tokens))
 
     @torch.no_grad()
-    def _generate(self, batch: list[_Prompt]) -> Iterator[Output]:
-        """Each question has its own seed, so that its reply does not depend on its batch."""
+    def _generate(self, batch: list[_Prompt]) -> Iterator[EvalResponse]:
+        """Each request has its own seed, so that its reply does not depend on its batch."""
         policy, asking, room = self._policy, self._asking, batch[0].room
-        seeded = [(prompt.tokens, int(prompt.question.key[:8], 16) ^ (asking.seed or 0)) for prompt in batch]
+        seeded = [(prompt.tokens, int(prompt.request.key[:8], 16) ^ (asking.seed or 0)) for prompt in batch]
         whole_batch = len(batch) * (len(batch[-1].tokens) + room)
         responses = batched(policy, seeded, Sampling(1, room, asking.temperature, whole_batch))
-        for (question, tokens, *_), (response,) in zip(batch, responses, strict=True):
+        for (request, tokens, *_), (response,) in zip(batch, responses, strict=True):
             new = [token for token in response if token not in policy.stop_tokens]
             text = self._tokenizer.decode(new, clean_up_tokenization_spaces=False)
-            yield Output.parsed(
+            yield EvalResponse.parsed(
                 text,
-                functools.partial(self._prompter.parse, text, question.request.tools),
-                question,
+                functools.partial(self._prompter.parse, text, request.shown.tools),
+                request,
                 cut_off=len(new) == room,
                 prompt_tokens=len(tokens),
                 output_tokens=len(new),
@@ -135,9 +134,9 @@ def _keep_logits_in_float32(model: PreTrainedModel) -> None:
     head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
-def _chosen(actions: ActionDistribution, prompt_tokens: int) -> Output:
+def _chosen(actions: ActionDistribution, prompt_tokens: int) -> EvalResponse:
     # A request has no twins to fold away, so its last column holds undeclared names alone.
     names = torch.stack([*actions.offered.values(), actions.tools[:, -1]], dim=1)
     if names.isnan().any() or actions.gate.isnan().any():
-        return Output(error="the model's probabilities are not numbers")
-    return Output(choice=Choice(actions.gate.tolist(), names.tolist()), prompt_tokens=prompt_tokens)
+        return EvalResponse(error="the model's probabilities are not numbers")
+    return EvalResponse(choice=Choice(actions.gate.tolist(), names.tolist()), prompt_tokens=prompt_tokens)

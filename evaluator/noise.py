@@ -20,16 +20,13 @@ from ..support.tables import Table
 from ..transforms import Context, RewordRequest
 from ..transforms.requests import Rewording
 from .asking import ask
-from .completion import store
-from .folder import FORMAT_VERSION, RESULTS, RUN, SUMMARY, RunInfo, open_run
-from .preparation import Agent, prepare
-from .results import Result, has_fewer_answers, parquet_bytes, result_of
+from .requests import EvalRequest
+from .run import Agent, prepare
+from .scoring import Result, has_fewer_answers, judge, parquet_bytes, result_of
 from .settings import Evaluation, checked
 from .statistics import Estimate, Z, proportion
-from .summary import Health, count_failures
-from .tables import percent, words
-from .trials import Question
-from .verdicts import judge
+from .store import FORMAT_VERSION, RESULTS, RUN, SUMMARY, RunInfo, open_run, store
+from .summary import Health, count_failures, percent, words
 
 _SIZES = (25, 50, 100, 250, 500, 1000, 2500)
 
@@ -115,7 +112,7 @@ def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) ->
     arms = {"reruns": [f"rerun-{n}" for n in range(1, reruns + 1)], "rewordings": list(get_args(Rewording))}
     names = list(itertools.chain(*arms.values()))
 
-    def questions(advance: Callable[[], None]) -> Iterator[Question]:
+    def questions(advance: Callable[[], None]) -> Iterator[EvalRequest]:
         for name, item in itertools.product(names, items):
             yield _variant(item, name)
             advance()
@@ -168,7 +165,7 @@ def noise_of(runs: dict[str, list[Result]]) -> Noise:
     )
 
 
-def _hash(items: list[Question]) -> str:
+def _hash(items: list[EvalRequest]) -> str:
     frozen = [
         [item.turn, item.sample.replace(tools=(), notes=frozenset()), write_tools(item.sample.tools)]
         for item in items
@@ -176,7 +173,7 @@ def _hash(items: list[Question]) -> str:
     return hashlib.sha256(dumps(frozen).encode()).hexdigest()
 
 
-def _variant(item: Question, run: str) -> Question:
+def _variant(item: EvalRequest, run: str) -> EvalRequest:
     """Where a rewording changes nothing, the item is asked again as it is."""
     reworded = None
     if run in get_args(Rewording):

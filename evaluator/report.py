@@ -1,14 +1,56 @@
-"""`report.html`: one page that needs no other file."""
+"""The turns that a perturbation changed, kept for the report."""
 
+import bisect
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args
 
 from ..core.grading import FAILURES
 from ..core.jsontext import Json
 from ..support.pages import message_text, render_page, tool_text
-from .flips import Flip, Flips, Side
-from .summary import Measures, Summary
-from .tables import LEGEND, TITLES, percent, summary_tables, words
+from .requests import EvalRequest
+from .scoring import Verdict
+from .summary import LEGEND, TITLES, Summary, SummaryRow, percent, summary_tables, words
+
+Side = tuple[EvalRequest, Verdict]
+Direction = Literal["broke", "fixed", "changed"]
+
+_SHOWN, _FEWEST_OF_A_KIND = 600, 5  # a browser must be able to open the page
+
+
+class Flip(NamedTuple):
+    direction: Direction
+    before: Side
+    after: Side
+
+
+class Flips:
+    """A few of each perturbation in each direction, drawn by hash, and a count of all."""
+
+    def __init__(self, perturbations: int) -> None:
+        self.total = 0
+        self._kept: dict[tuple[str, Direction], list[Flip]] = {}
+        self._most = max(_FEWEST_OF_A_KIND, _SHOWN // (3 * perturbations))
+
+    def consider(self, before: Side, after: Side) -> None:
+        (_, old), (question, new) = before, after
+        if not (old.grade and new.grade):
+            return
+        direction: Direction = "broke" if old.grade.correct else "fixed"
+        if old.grade.correct == new.grade.correct:
+            if (old.tools, old.arguments) == (new.tools, new.arguments):
+                return
+            direction = "changed"
+        self.total += 1
+        kept = self._kept.setdefault((question.perturbation, direction), [])
+        bisect.insort(kept, Flip(direction, before, after), key=lambda flip: flip.after[0].key)
+        del kept[self._most :]
+
+    def __iter__(self) -> Iterator[Flip]:
+        """Those that broke come first."""
+        kinds = sorted(self._kept, key=lambda kind: get_args(Direction).index(kind[1]))
+        return (flip for kind in kinds for flip in self._kept[kind])
+
 
 _MOST_TOOLS, _MOST_MESSAGES = 24, 6
 
@@ -42,7 +84,7 @@ def _section(summary: Summary, kind: str) -> Json:
     }
 
 
-def _chart(types: list[Measures]) -> Json | None:
+def _chart(types: list[SummaryRow]) -> Json | None:
     """Places along the axis are percentages of its width."""
     drops = sorted(((each.name, each.drop) for each in types if each.drop), key=lambda bar: -bar[1].value)
     if not drops:
@@ -70,7 +112,7 @@ def _chart(types: list[Measures]) -> Json | None:
 
 def _flip(flip: Flip) -> Json:
     question = flip.after[0]
-    request = next((m.content for m in reversed(question.request.messages) if m.role == "user"), "")
+    request = next((m.content for m in reversed(question.shown.messages) if m.role == "user"), "")
     return {
         "direction": flip.direction,
         "question": question,
@@ -81,7 +123,7 @@ def _flip(flip: Flip) -> Json:
 
 def _side(side: Side, other: Side) -> Json:
     """As the model saw it. What the other side lacks is marked, and goes first where not all fits."""
-    (question, verdict), opposite = side, other[0].request
+    (question, verdict), opposite = side, other[0].shown
     shown, sample = question.with_roles, question.sample
     messages = shown.messages[:-1] if question.mode == "choice" else shown.messages
     known: set[Any] = {tool_text(tool) for tool in opposite.tools} | set(map(message_text, opposite.messages))

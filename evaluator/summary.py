@@ -8,15 +8,15 @@ from msgspec import Struct
 from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure, Grade
 from ..support.console import counted
-from .completion import Incomplete, shortfall
-from .folder import NOT_ASKED, RunInfo
+from ..support.tables import Table
 from .layout import MEAN, TURNS, Level, Line, lines
-from .recovery import Recovery, recoveries
-from .results import Result
+from .repair import Recovery, recoveries
+from .scoring import Result
 from .statistics import Estimate, difference, mean, proportion
+from .store import NOT_ASKED, Incomplete, RunInfo, shortfall
 
 
-class Measures(Struct, frozen=True, kw_only=True):
+class SummaryRow(Struct, frozen=True, kw_only=True):
     """One line of a table. Shares run from 0 to 1, and None stands where a measure does not apply."""
 
     level: Level
@@ -87,7 +87,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     health: Health
     skipped: dict[str, int]  # rows of each perturbation whose step could not apply
     gap: dict[str, Estimate]  # for each kind of turn: the drop of the held-out mean
-    measures: dict[str, list[Measures]]  # for each kind of turn
+    measures: dict[str, list[SummaryRow]]  # for each kind of turn
     repair: dict[str, list[Recovery]] = {}  # for each kind of turn
 
     def warnings(self) -> Iterator[str]:
@@ -102,7 +102,6 @@ class Summary(Struct, frozen=True, kw_only=True):
             yield f"The model was trained on {self.run.trained_on:,} of these samples."
 
     def __str__(self) -> str:
-        from .tables import summary_text
 
         return summary_text(self)
 
@@ -133,7 +132,7 @@ def summarize(info: RunInfo, results: list[Result], skipped: Mapping[str, int]) 
     )
 
 
-def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> Measures:
+def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> SummaryRow:
     everything = [[row for name in names for row in rows.get(name, ())] for names in line.parts]
     parts = [[row for row in part if row.is_scored] for part in everything]
 
@@ -145,7 +144,7 @@ def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> 
         return estimate(proportion, lambda row: Grade(row.failure).passed(last_check)) if has_stages else None
 
     turns = sum(map(len, parts))
-    return Measures(
+    return SummaryRow(
         level=line.level,
         name=line.name,
         order=line.order,
@@ -168,3 +167,100 @@ def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> 
 def count_failures(results: Iterable[Result]) -> dict[Failure, int]:
     counts = Counter(result.failure for result in results)
     return {failure: counts[failure] for failure in FAILURES if counts[failure]}
+
+
+TITLES = {"call": "Turns that should call", "no_call": "Turns that should not call"}
+LEGEND = "Figures are percentages, with 95% intervals clustered by sample."
+
+
+def percent(estimate: Estimate | None, interval: bool = True) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = (f"{100 * n:z.1f}" for n in (estimate.value, estimate.low, estimate.high))
+    return f"{value} [{low}, {high}]" if interval else value
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def summary_text(summary: Summary) -> str:
+    tables = (table for kind in summary.measures for table in summary_tables(summary, kind))
+    skipped = ", ".join(f"{name} {rows:,}" for name, rows in summary.skipped.items())
+    notes = [f"Rows left out of both sides, as a step could not apply: {skipped}."] if skipped else []
+    return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes, *summary.warnings()])])
+
+
+def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
+    overview, types, orders = (
+        [each for each in summary.measures[kind] if each.level == level]
+        for level in ("overview", "type", "order")
+    )
+    gap = [{"interface": "gap", "drop": percent(summary.gap[kind])}] if kind in summary.gap else []
+    title = TITLES[kind]
+    yield Table.of(title, [*({"interface": each.name} | _figures(each) for each in overview), *gap])
+    if kind in summary.repair:
+        records = (record for each in summary.repair[kind] for record in _recovery(each))
+        yield Table.of(f"{title}: what repair did, which all other figures include", records)
+    if len(types) > 1:
+        yield Table.of(f"{title}, by type", ({"type": each.name} | _figures(each) for each in types))
+    if orders and kind == "call":
+        by_order: dict[str, dict[str, str]] = {}
+        for each in orders:
+            row = by_order.setdefault(each.name, {"type": each.name})
+            row[words(str(each.order))] = percent(each.accuracy)
+        yield Table.of(f"{title}: accuracy by the order of the tools", by_order.values())
+    if any(each.tool_selection for each in overview):
+        yield Table.of(f"{title}: how far they get", map(_stages, overview))
+    if kind == "call" and any(each.failures for each in overview):
+        yield Table.of(f"{title}: failures, in turns", map(_failures, overview))
+
+
+def _figures(each: SummaryRow) -> dict[str, str]:
+    return {
+        "turns": f"{each.turns:,}",
+        "errors": f"{each.errors:,}" if each.errors else "",
+        "unperturbed": percent(each.baseline, interval=False),
+        "accuracy": percent(each.accuracy),
+        "drop": percent(each.drop),
+        "same tool": percent(each.same_tool, interval=False),
+        "same arguments": percent(each.same_arguments, interval=False),
+        "calls": percent(each.call_rate, interval=False),
+        "twin mass": percent(each.twin_mass, interval=False),
+        "KL (nats)": f"{max(0, each.kl.value):.3f}" if each.kl else "",
+    }
+
+
+def _recovery(each: Recovery) -> Iterator[dict[str, str]]:
+    heading = {
+        "interface": each.name,
+        "invalid": f"{each.invalid:,}",
+        "before": percent(each.before, interval=False),
+    }
+    for name, arm in (("repair", each.repair), ("plain retry", each.retry)):
+        share = "" if arm.token_share is None else f" (+{100 * arm.token_share:.1f}%)"
+        yield heading | {
+            "with": name,
+            "after": percent(arm.accuracy),
+            "recovered": f"{arm.recovered:,}",
+            "harmed": f"{arm.harmed:,}",
+            "of the broken": percent(arm.recovery, interval=False),
+            "extra requests": f"{arm.requests:,}",
+            "extra tokens": "" if arm.tokens is None else f"{arm.tokens:,}{share}",
+            "p against retry": f"{each.p_value:.2g}" if name == "repair" else "",
+        }
+        heading = dict.fromkeys(heading, "")
+
+
+def _stages(each: SummaryRow) -> dict[str, str]:
+    return {
+        "interface": each.name,
+        "tool selection": percent(each.tool_selection),
+        "parameter identification": percent(each.parameter_identification),
+        "content filling": percent(each.accuracy),
+    }
+
+
+def _failures(each: SummaryRow) -> dict[str, str]:
+    counts = {words(name): f"{each.failures[name]:,}" if name in each.failures else "" for name in FAILURES}
+    return {"interface": each.name} | counts

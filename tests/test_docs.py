@@ -17,7 +17,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import tiny
-from cipr.evaluator import exhibits
+from cipr.evaluator.comparison import chart
 from cipr.pipeline.readers.formats import FORMATS
 from cipr.transforms import STEPS
 from helpers import ROOT
@@ -173,7 +173,7 @@ def test_every_key_is_explained(kind, page, anchor):
 
 
 def test_the_chart_is_current():
-    assert GENERATOR["CHART"].read_text() == exhibits.chart(GENERATOR["study"]("twins"))
+    assert GENERATOR["CHART"].read_text() == chart(GENERATOR["study"]("twins"))
 
 
 def test_every_format_is_explained():

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from ...support.storage import atomic_path, write_json
-from ..folder import Asked, Asking, Journal, check_same, claim, read_lines, unverified
+from ..clients import GenerationSettings
+from ..store import Asked, ResponseCache, check_same, claim, read_lines, unverified
 from .specifications import Name, Outcome
 
 FORMAT_VERSION = 2
@@ -29,7 +30,7 @@ class Process(Struct, frozen=True, kw_only=True):
     retriever_weights: str | None = None  # of a model that embeds. Version 1 did not keep it.
     force_inclusion: bool
     ascii_only: bool  # whether look-alike names keep to what APIs accept
-    generator: Asking | None
+    generator: GenerationSettings | None
 
 
 class Terms(Asked, frozen=True, kw_only=True):
@@ -93,7 +94,7 @@ class TrialLog:
 
 
 @contextlib.contextmanager
-def open_folder(folder: Path, terms: Terms, reuse: bool) -> Iterator[tuple[Terms, Journal, TrialLog]]:
+def open_folder(folder: Path, terms: Terms, reuse: bool) -> Iterator[tuple[Terms, ResponseCache, TrialLog]]:
     """Start a certification in `folder`, or go on with the one that is there."""
     with claim(folder / TERMS, terms, FORMAT_VERSION, CERTIFICATE) as (earlier, journal):
         log, old, new = TrialLog(folder / TRIALS), earlier.process, terms.process

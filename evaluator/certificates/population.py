@@ -10,7 +10,7 @@ from ...core.grading import accepted_calls, expectation
 from ...core.jsontext import dumps
 from ...core.records import Message, Origin, Sample, Tool
 from ...core.renaming import with_real_names
-from ..selection import Rows, Selection
+from ..requests import Rows, Selection
 
 
 class Request(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from ...core.errors import CiprError
 from ...support.console import Advance, counted, logger
 from ..asking import HOPELESS
-from ..folder import Journal
-from ..outputs import Output, Respondent
-from ..trials import Question
+from ..clients import Client, EvalResponse
+from ..requests import EvalRequest
+from ..store import ResponseCache
 from .folder import Trial
 from .trial import Asks, Party
 
@@ -18,14 +18,14 @@ class Asker:
     """Puts each question to its party, unless the journal has an answer."""
 
     def __init__(
-        self, parties: Mapping[Party, Respondent], journal: Journal, advance: Advance, is_proven: bool
+        self, parties: Mapping[Party, Client], journal: ResponseCache, advance: Advance, is_proven: bool
     ) -> None:
         self._parties, self._journal, self._advance = parties, journal, advance
         self._proven = set(parties if is_proven else ())  # those that are known to be able to answer
         self._errors: Counter[Party] = Counter()
         self._asked = 0
 
-    def answers(self, questions: list[tuple[Party, Question]]) -> list[Output]:
+    def answers(self, questions: list[tuple[Party, EvalRequest]]) -> list[EvalResponse]:
         for party, respondent in self._parties.items():
             own = (question for to, question in questions if to == party and self._is_open(question))
             if distinct := {question.key: question for question in own}:
@@ -34,13 +34,13 @@ class Asker:
                     self._watch(party, question, output)
         return [self._journal[question] for _, question in questions]
 
-    def _is_open(self, question: Question) -> bool:
+    def _is_open(self, question: EvalRequest) -> bool:
         try:
             return question not in self._journal or bool(self._journal[question].error)
         except CiprError:
             return False  # the adapter refuses it, which the journal reports as an error
 
-    def _watch(self, party: Party, question: Question, output: Output) -> None:
+    def _watch(self, party: Party, question: EvalRequest, output: EvalResponse) -> None:
         self._asked += 1
         self._advance(0, f"({counted(self._asked, 'question')} asked)")
         if not output.error:
@@ -56,7 +56,7 @@ class Asker:
 def play_all(plays: Iterable[Asks[Trial]], width: int, asker: Asker) -> Iterator[Trial]:
     """A trial's rounds follow one another, so batches are made across `width` trials."""
     waiting = iter(plays)
-    running: dict[Asks[Trial], tuple[Party, Question]] = {}
+    running: dict[Asks[Trial], tuple[Party, EvalRequest]] = {}
     while True:
         running |= {play: next(play) for play in itertools.islice(waiting, width - len(running))}
         if not running:

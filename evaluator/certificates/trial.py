@@ -9,8 +9,8 @@ import numpy as np
 from ...core.jsontext import dumps
 from ...core.records import Message, Sample, Tool
 from ...serving import Adapter
-from ..outputs import Output
-from ..trials import Question
+from ..clients import EvalResponse
+from ..requests import EvalRequest
 from .folder import Addition, Round, Terms, Trial
 from .generators import Draft, Situation, disguised, from_reply, from_templates, prompt_for
 from .population import Population
@@ -19,7 +19,7 @@ from .specifications import SPECIFICATIONS, Name, Outcome
 
 T = TypeVar("T")
 Party = Literal["selector", "generator"]
-Asks = Generator[tuple[Party, Question], Output, T]
+Asks = Generator[tuple[Party, EvalRequest], EvalResponse, T]
 
 
 class _Unanswered(Exception):
@@ -90,7 +90,7 @@ class Play:
         prompt = Message("user", prompt_for(self._spec, known, self._process.added))
         repeat = dumps([self._process.generator, self._number, len(self._rounds)])
         sample = Sample((prompt, Message("assistant")), ())
-        question = Question("generator", self._request.sample_id, 0, 0, sample, None, "generate", repeat)
+        question = EvalRequest("generator", self._request.sample_id, 0, 0, sample, None, "generate", repeat)
         return from_reply((yield from _answer("generator", question)).text)
 
     def _retrieve(self) -> list[str]:
@@ -106,7 +106,7 @@ class Play:
         slate = self._retrieve()
         question = self._question([self._tools[name] for name in slate])
         output = yield from _answer("selector", question)
-        real = {shown.name: name for shown, name in zip(question.request.tools, slate, strict=True)}
+        real = {shown.name: name for shown, name in zip(question.shown.tools, slate, strict=True)}
         if choice := output.choice:
             abstains = self._spec.on_gate and choice.gate[0] <= choice.gate[1]
             chosen = [] if abstains else [slate[np.argmax(choice.names[0][:-1])]]
@@ -126,14 +126,14 @@ class Play:
             )
         )
 
-    def _question(self, slate: list[Tool]) -> Question:
+    def _question(self, slate: list[Tool]) -> EvalRequest:
         asking, request = self._asking, self._request
         # Trials are independent only if each has its own draw from a model that may vary.
         is_fixed = asking.weights and not asking.temperature
         repeat = "" if is_fixed else dumps([self._number, len(self._rounds)])
         sample = Sample((*request.history, Message("assistant")), tuple(slate))
         adapter = Adapter(asking.canonicalize) if asking.canonicalize else None
-        return Question(self._name, request.sample_id, 0, 0, sample, adapter, asking.mode, repeat)
+        return EvalRequest(self._name, request.sample_id, 0, 0, sample, adapter, asking.mode, repeat)
 
     def _outcome(self, chosen: list[str], slate: list[str]) -> Outcome:
         if not chosen:
@@ -144,7 +144,7 @@ class Play:
         return "right_tool" if is_right else "other_tool"
 
 
-def _answer(party: Party, question: Question) -> Asks[Output]:
+def _answer(party: Party, question: EvalRequest) -> Asks[EvalResponse]:
     output = yield party, question
     if output.error:
         raise _Unanswered(f"the {party}: {output.error}")

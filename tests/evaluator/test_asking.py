@@ -2,8 +2,8 @@ import io
 from types import SimpleNamespace
 
 from cipr.evaluator.asking import ask
-from cipr.evaluator.folder import Journal
-from cipr.evaluator.outputs import Output
+from cipr.evaluator.clients import EvalResponse
+from cipr.evaluator.store import ResponseCache
 from cipr.support import console
 
 
@@ -18,9 +18,9 @@ def test_progress_follows_the_answers_of_a_model_that_takes_all_questions_first(
     def answer(questions):
         for question in list(questions):
             console.logger.info(f"Answering {question.key}")
-            yield question, Output()
+            yield question, EvalResponse()
 
-    assert ask(SimpleNamespace(answer=answer), Journal(io.BytesIO()), questions, steps=4) is None
+    assert ask(SimpleNamespace(answer=answer), ResponseCache(io.BytesIO()), questions, steps=4) is None
     assert [line.partition(",")[0] for line in capsys.readouterr().err.splitlines()[:-1]] == [
         "Answering a",
         "Asking 1/4",

@@ -15,7 +15,7 @@ from cipr.evaluator.certificates.certificate import clopper_pearson
 from cipr.evaluator.certificates.generators import from_reply
 from cipr.evaluator.certificates.population import Population
 from cipr.evaluator.certificates.retrieval import Bm25, make_retriever, searchable
-from cipr.evaluator.selection import Rows, select
+from cipr.evaluator.requests import Rows, select
 from cipr.pipeline import build
 from helpers import TIMER, WEATHER, assistant, build_records, call, record, sample, text, tool, user
 

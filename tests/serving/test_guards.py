@@ -175,7 +175,7 @@ def test_a_mistake_on_the_command_line_gives_one_message(tmp_path):
 def test_without_the_extra_only_the_proxy_is_missing():
     script = (
         "import sys; sys.modules['starlette'] = sys.modules['uvicorn'] = None;"
-        "import cipr.evaluator.runs; from cipr.serving.cli import main; main()"
+        "import cipr.evaluator.run; from cipr.serving.cli import main; main()"
     )
     done = subprocess.run([sys.executable, "-c", script, "--upstream=x"], capture_output=True, text=True)
     assert done.stderr == "Error: the proxy needs more packages. Run: pip install 'cipr-toolkit[serve]'\n"

@@ -8,11 +8,9 @@ from ...serving.credentials import api_key
 from ...serving.endpoint import without_secrets
 from ...support.console import counted, logger, progress
 from ...support.storage import json_bytes, read_versioned
-from ..completion import shortfall, store
-from ..folder import Asking, RunInfo
-from ..outputs import Respondent
-from ..preparation import Agent, prepare
-from ..remote import RemoteModel
+from ..clients import Client, EndpointClient, GenerationSettings
+from ..run import Agent, prepare
+from ..store import RunInfo, shortfall, store
 from .certificate import Certificate, summarize
 from .folder import CERTIFICATE, FORMAT_VERSION, TERMS, Process, Terms, open_folder
 from .population import Population
@@ -34,10 +32,10 @@ def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
     retriever = make_retriever(settings.retriever, population.tools)
     extra_body = expect(settings.generator_extra_body or {}, dict, "--generator-extra-body")
     terms, folder = _terms(settings, info, population, retriever, extra_body), Path(settings.out)
-    parties: dict[Party, Respondent] = {"selector": selector}
+    parties: dict[Party, Client] = {"selector": selector}
     if terms.process.generator and (url := settings.generator_endpoint):
         key = api_key(url, settings.generator_api_key_env, "--generator-api-key-env")
-        parties["generator"] = RemoteModel(url, key, extra_body, terms.process.generator, settings)
+        parties["generator"] = EndpointClient(url, key, extra_body, terms.process.generator, settings)
     names = list(dict.fromkeys(settings.specification or SPECIFICATIONS))
 
     with open_folder(folder, terms, settings.reuse) as (terms, journal, log):
@@ -73,7 +71,7 @@ def _terms(
 ) -> Terms:
     generator = None
     if settings.generator_model:
-        generator = Asking(
+        generator = GenerationSettings(
             model=settings.generator_model,
             mode="generate",
             canonicalize=None,

@@ -11,16 +11,12 @@ import msgspec
 from msgspec import Struct, structs
 
 from ..core.errors import CiprError
-from ..core.jsontext import Json, dumps
+from ..core.jsontext import dumps
 from ..pipeline.store import Dataset
-from ..serving.credentials import without_keys
 from ..support.console import counted, logger
-from ..support.storage import is_url, read_versioned, write_json
-from ..transforms import Canonicalize
-from .outputs import Output
-from .selection import Selection
-from .settings import Mode
-from .trials import Question
+from ..support.storage import atomic_path, is_url, read_versioned, write_json
+from .clients import EvalResponse, GenerationSettings
+from .requests import EvalRequest, Selection
 
 FORMAT_VERSION = 2
 RUN, OUTPUTS = "run.json", "outputs.jsonl"
@@ -31,36 +27,11 @@ _LOCK = ".lock"
 T = TypeVar("T")
 
 
-class Asking(Struct, frozen=True, kw_only=True):
-    """All that shapes an output, apart from its question. A run is resumed only under the same."""
-
-    model: str
-    weights: str | None = None  # identifies a local model's files
-    mode: Mode
-    canonicalize: Canonicalize | None  # the adapter's options
-    notation: str
-    thinking: bool | None  # None leaves it to the endpoint
-    one_system_message: bool = False  # whether they are joined for an endpoint, as in training
-    max_new_tokens: int
-    temperature: float
-    precision: str | None = None
-    seed: int | None = None
-    extra_body: Json = {}
-
-    def __post_init__(self) -> None:
-        structs.force_setattr(self, "extra_body", without_keys(self.extra_body))
-
-    def identity(self) -> dict[str, object]:
-        """A local model is known by its weights, since its path depends on the working folder."""
-        fields = structs.asdict(self)
-        return {key: value for key, value in fields.items() if key != "model" or not self.weights}
-
-
 class Asked(Struct, frozen=True, kw_only=True):
     """Whose answers a folder holds."""
 
     format_version: int = FORMAT_VERSION
-    asking: Asking
+    asking: GenerationSettings
     endpoint: str | None
     served_weights: str | None = None  # identifies the files of --model-dir
     earlier_endpoints: list[str] = []  # where answers that were reused came from
@@ -113,7 +84,7 @@ class RunInfo(Asked, frozen=True, kw_only=True):
         return Dataset(place if is_url(place) else folder / place)
 
 
-def stored_asking(path: Path) -> Asking | None:
+def stored_asking(path: Path) -> GenerationSettings | None:
     """From a run's or a certification's settings, if they are there."""
     return read_versioned(path, Asked, FORMAT_VERSION).asking if path.is_file() else None
 
@@ -135,10 +106,10 @@ class _Line(Struct):
     perturbation: str
     sample_id: str
     turn: int
-    output: Output
+    output: EvalResponse
 
 
-class Journal:
+class ResponseCache:
     """The outputs so far. A later one for the same question replaces an error."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -153,16 +124,16 @@ class Journal:
     def has_answers(self) -> bool:
         return any(not output.error for output in self._outputs.values())
 
-    def __contains__(self, question: Question) -> bool:
+    def __contains__(self, question: EvalRequest) -> bool:
         return question.key in self._outputs
 
-    def __getitem__(self, question: Question) -> Output:
+    def __getitem__(self, question: EvalRequest) -> EvalResponse:
         try:
-            return self._outputs.get(question.key) or Output(error=NOT_ASKED)
+            return self._outputs.get(question.key) or EvalResponse(error=NOT_ASKED)
         except CiprError as error:
-            return Output(error=f"the adapter refuses it: {error}")
+            return EvalResponse(error=f"the adapter refuses it: {error}")
 
-    def add(self, question: Question, output: Output) -> None:
+    def add(self, question: EvalRequest, output: EvalResponse) -> None:
         line = _Line(question.key, question.perturbation, question.sample_id, question.turn, output)
         self._file.write(msgspec.json.encode(line) + b"\n")
         self._file.flush()
@@ -182,7 +153,7 @@ def read_lines(file: BinaryIO, kind: type[T]) -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo, Journal]]:
+def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo, ResponseCache]]:
     """Start a run in `folder`, or go on with the one that is there."""
     with claim(folder / RUN, info, FORMAT_VERSION, RESULTS) as (earlier, journal):
         if journal.has_answers:  # or else a setting that was to blame may be mended
@@ -203,7 +174,7 @@ def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo
 
 
 @contextlib.contextmanager
-def claim(path: Path, settings: T, version: int, product: str) -> Iterator[tuple[T, Journal]]:
+def claim(path: Path, settings: T, version: int, product: str) -> Iterator[tuple[T, ResponseCache]]:
     """Lock the folder that keeps its settings at `path`. Gives the earlier ones, or these if it is new.
 
     `product` is the file that is made from the outputs.
@@ -222,7 +193,7 @@ def claim(path: Path, settings: T, version: int, product: str) -> Iterator[tuple
         if not path.exists():
             write_json(path, settings)
         earlier = read_versioned(path, type(settings), version)
-        yield earlier, Journal(stack.enter_context(outputs.open("a+b")))
+        yield earlier, ResponseCache(stack.enter_context(outputs.open("a+b")))
 
 
 def check_same(folder: Path, contents: str, old: Mapping[str, object], new: Mapping[str, object]) -> None:
@@ -236,3 +207,36 @@ def unverified(folder: Path, party: str) -> CiprError:
         f"{folder} holds work of {party}, which may have changed since: "
         "add --reuse if it has not, or else choose another --out"
     )
+
+
+_FEW, _FEW_SHARE = 3, 0.01
+
+
+class Incomplete(CiprError):
+    """More than a few answers are missing. The figures of the rest are stored, and are the `result`."""
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def shortfall(missing: Mapping[str, int], total: int, noun: str, result: object) -> Incomplete | None:
+    """`missing` counts by cause. Failures need not strike at random, so more than a few bias the figures."""
+    count = sum(missing.values())
+    if count <= min(max(_FEW, _FEW_SHARE * total), total / 2):
+        return None
+    cause = max(missing, key=missing.__getitem__)
+    return Incomplete(f"{count:,} of {counted(total, noun)} lack an answer ({cause})", result)
+
+
+def store(
+    folder: Path, files: Mapping[str, bytes], failure: CiprError | None, has_fewer_answers: bool
+) -> None:
+    """Replace these files once all are written, then raise any `failure`. It may cost no earlier answer."""
+    if failure and has_fewer_answers:
+        raise CiprError(f"{failure}. The earlier results in {folder} are kept")
+    with contextlib.ExitStack() as stack:
+        for name, data in files.items():
+            stack.enter_context(atomic_path(folder / name)).write_bytes(data)
+    if failure:
+        raise failure

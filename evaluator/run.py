@@ -1,4 +1,4 @@
-"""Settling what is in force before anything is asked: the names, the notation and the model."""
+"""A run, from top to bottom: prepare, ask what has no output yet, then grade and report."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ from ..pipeline.store import Dataset
 from ..serving.credentials import api_key
 from ..serving.endpoint import without_secrets
 from ..serving.settings import notation_line
-from ..support.console import counted, logger
+from ..support.console import counted, logger, progress
 from ..support.imports import require_extra
 from ..support.model_info import (
     FILE,
@@ -28,29 +28,117 @@ from ..support.model_info import (
     resolve_notation,
     resolve_thinking,
 )
-from ..support.storage import sha256
+from ..support.storage import json_bytes, sha256
 from ..transforms import Canonicalize
-from .folder import RUN, Asking, RunInfo, place_of, stored_asking
-from .outputs import Output, Respondent
-from .remote import RemoteModel
-from .selection import Rows, select
-from .settings import Evaluation
-from .trials import Question, Trials
+from .asking import ask
+from .clients import Client, EndpointClient, EvalResponse, GenerationSettings
+from .repair import after_repair, ask_followups
+from .report import Flips, report_page
+from .requests import EvalRequest, Rows, Trials, select
+from .scoring import Result, Verdict, compared, has_fewer_answers, judge, parquet_bytes, result_of
+from .settings import Evaluation, checked
+from .store import (
+    REPORT,
+    RESULTS,
+    RUN,
+    SUMMARY,
+    ResponseCache,
+    RunInfo,
+    open_run,
+    place_of,
+    store,
+    stored_asking,
+)
+from .summary import Summary, summarize
 
 Agent = Callable[[Sample], Message]
+
+
+def evaluate(settings: Evaluation, agent: Agent | None = None) -> Summary:
+    """Evaluate a model, or resume doing so. An `agent`, from a request to its reply, stands in for it."""
+    settings = checked(settings)
+    folder = Path(settings.out)
+    info, trials, respondent = prepare(settings, "run", agent)
+    with open_run(folder, info, settings.reuse) as (info, journal):
+        stopped = ask(
+            respondent,
+            journal,
+            lambda advance: (trial.question for trial in trials.each(advance)),
+            trials.total_rows,
+        )
+        if info.repair and not stopped:
+            stopped = ask_followups(respondent, journal, trials)
+        return _grade(folder, info, trials, journal, stopped)
+
+
+def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
+    """Grade a run's outputs again, without the model. `data` is its dataset, if that has moved."""
+    folder = Path(run)
+    info = RunInfo.read(folder)
+    if info.command != "run":
+        raise CiprError(f"{folder} holds an audit: its own command grades it again, and asks nothing twice")
+    old, adapter = info.selection, info.asking.canonicalize
+    names = [each.name for each in old.perturbations]
+    dataset = Dataset(data) if data else info.dataset(folder)
+    selection = select(dataset, names, old.split, old.limit, adapter)
+    if not info.has_real_original:  # it keeps its lines, since it has no outputs for others
+        baselines = {each.name: each.baseline for each in old.perturbations}
+        kept = [
+            structs.replace(p, baseline=baselines.get(p.name, p.baseline)) for p in selection.perturbations
+        ]
+        selection = structs.replace(selection, perturbations=kept)
+    trials = Trials(selection, adapter, info.asking.mode)
+    place = place_of(dataset, folder) if data else old.folder
+    info = structs.replace(info, selection=structs.replace(selection, folder=place))
+    with open_run(folder, info, reuse=True) as (info, journal):
+        return _grade(folder, info, trials, journal)
+
+
+def _grade(
+    folder: Path, info: RunInfo, trials: Trials, journal: ResponseCache, stopped: CiprError | None = None
+) -> Summary:
+    """`stopped` is what ended the asking early. It is raised once the answers so far are stored."""
+    results: list[Result] = []
+    unperturbed: dict[tuple[str, str, int], Verdict] = {}
+    flips = Flips(len(info.selection.perturbations))
+    with progress("Grading", trials.total_rows) as advance:
+        for question, baseline in trials.each(advance):
+            verdict = judge(question, journal[question])
+            result = result_of(question, verdict)
+            if info.repair and verdict.grade:
+                verdict, result = after_repair(question, verdict, journal)
+            if baseline:
+                before = unperturbed[baseline.perturbation, baseline.sample_id, baseline.turn]
+                result = compared(result, verdict, baseline.perturbation, before)
+                flips.consider((baseline, before), (question, verdict))
+            else:
+                unperturbed[question.perturbation, question.sample_id, question.turn] = verdict
+            results.append(result)
+    summary = summarize(info, results, trials.skipped)
+    summary.health.check_answered(stopped)
+    files = {
+        RUN: json_bytes(info),
+        RESULTS: parquet_bytes(results),
+        SUMMARY: json_bytes(summary),
+        REPORT: report_page(summary, flips).encode(),
+    }
+    failure = stopped or summary.health.shortfall(info, summary)
+    store(folder, files, failure, has_fewer_answers(results, folder))
+    return summary
+
 
 _SERVED_FILES = (".safetensors", ".bin", ".gguf", ".json", ".jinja")
 
 
-class Preparation(NamedTuple):
+class ResolvedSettings(NamedTuple):
     info: RunInfo
     trials: Trials
-    respondent: Respondent
+    respondent: Client
 
 
 def prepare(
     settings: Evaluation, command: Literal["run", "audit"], agent: Agent | None, stored: str = RUN
-) -> Preparation:
+) -> ResolvedSettings:
     """`stored` is the file in which the folder keeps its settings."""
     if agent and (settings.endpoint or settings.mode == "choice"):
         raise CiprError("an agent answers by itself: leave out `endpoint` and `mode`")
@@ -70,16 +158,16 @@ def prepare(
     samples = counted(len(trials.rows.samples), "sample")
     names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
     logger.info(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
-    respondent: Respondent
+    respondent: Client
     if agent:
-        respondent = _AgentModel(agent)
+        respondent = _AgentClient(agent)
     elif settings.endpoint:
         key = api_key(settings.endpoint, settings.api_key_env, "--api-key-env")
-        respondent = RemoteModel(settings.endpoint, key, extra_body, asking, settings)
+        respondent = EndpointClient(settings.endpoint, key, extra_body, asking, settings)
         logger.info(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
     else:
         from ..trainer.pretrained import identify
-        from .local import LocalModel, choose_precision
+        from .local import LocalClient, choose_precision
 
         # Under `auto`, a run goes on in its own precision, whatever this machine would take.
         earlier = stored_asking(Path(settings.out) / stored) if settings.precision == "auto" else None
@@ -90,7 +178,7 @@ def prepare(
             precision=(earlier and earlier.precision) or choose_precision(settings.precision),
             seed=settings.seed if asking.temperature else None,
         )
-        respondent = LocalModel(asking, settings.batch_size)
+        respondent = LocalClient(asking, settings.batch_size)
 
     folder = Path(settings.model_dir or settings.model)
     info = RunInfo(
@@ -104,14 +192,14 @@ def prepare(
     )
     if info.trained_on:
         logger.warning(f"the model was trained on {info.trained_on:,} of these samples")
-    return Preparation(info, trials, respondent)
+    return ResolvedSettings(info, trials, respondent)
 
 
 def _asking(
     settings: Evaluation, adapter: Canonicalize | None, trained: ModelInfo | None, extra_body: Json
-) -> Asking:
+) -> GenerationSettings:
     generates = settings.mode == "generate"
-    return Asking(
+    return GenerationSettings(
         model=settings.model,
         mode=settings.mode,
         canonicalize=adapter,
@@ -124,16 +212,16 @@ def _asking(
     )
 
 
-class _AgentModel:
+class _AgentClient:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
 
-    def answer(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Output]]:
+    def answer(self, questions: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
         for question in questions:
-            reply = self._agent(question.request)
+            reply = self._agent(question.shown)
             if not isinstance(reply, Message):
                 raise CiprError(f"the agent returned {type(reply).__name__}, not a cipr.core.Message")
-            yield question, Output.parsed(dumps(write_messages([reply])[0]), reply.replace, question)
+            yield question, EvalResponse.parsed(dumps(write_messages([reply])[0]), reply.replace, question)
 
 
 def _model_info(settings: Evaluation, is_local: bool) -> ModelInfo | None:
