@@ -24,7 +24,7 @@ from .output import DONE, commit, edited_file, is_whole, previous, staging
 from .ownership import Owner, named_sources, owner_of, store_owner, stored_owner
 from .plan import SLICE_BYTES, Plan, Scan, make_plan
 from .readers.inputs import find_inputs, load_catalog
-from .shards import Receipt, Task, receipt_path, rejects_path
+from .shards import ShardResult, Task, rejects_path, result_path
 from .store import CARD, INDEX, REJECTS, BuildInfo, Dataset, Keys
 
 _ROWS_WORTH_A_PROCESS = 2000
@@ -203,7 +203,7 @@ class _Build:
             )
         return [name for name in names if name not in unsure]
 
-    def _build(self, names: list[str]) -> tuple[Scan, dict[str, list[Receipt]], bytes]:
+    def _build(self, names: list[str]) -> tuple[Scan, dict[str, list[ShardResult]], bytes]:
         size = sum(file.path.stat().st_size for file in self.files)
         if not self.limit and size > SLICE_BYTES * self.engine.workers:
             self.engine.warm_up()
@@ -214,9 +214,9 @@ class _Build:
         work = [{name: keys.digest(self.keys[name], donors, part) for name in names} for part in scan.slices]
         self.work = work
 
-        begun = [name for name in names if any(self.out.exists(receipt_path(own[name])) for own in work)]
+        begun = [name for name in names if any(self.out.exists(result_path(own[name])) for own in work)]
         for name, own in itertools.product(set(begun).difference(self._trusted(begun)), work):
-            self.out.remove(receipt_path(own[name]))  # now, or a later --reuse could mix two builds
+            self.out.remove(result_path(own[name]))  # now, or a later --reuse could mix two builds
         undone = [{name: key for name, key in own.items() if not self._is_done(key)} for own in work]
         if finished := sum(map(len, work)) - sum(map(len, undone)):
             logger.info(
@@ -244,8 +244,8 @@ class _Build:
         with progress("Building", rows, "rows") as advance:
             self.engine.run(plan, self.out, tasks, advance)
 
-    def _receipt(self, key: str) -> Receipt:
-        return msgspec.json.decode(self.out.read(receipt_path(key)) or b"", type=Receipt)
+    def _receipt(self, key: str) -> ShardResult:
+        return msgspec.json.decode(self.out.read(result_path(key)) or b"", type=ShardResult)
 
     def _is_done(self, key: str) -> bool:
         with contextlib.suppress(msgspec.DecodeError):
@@ -266,7 +266,7 @@ class _Build:
 
     def _drop_work(self) -> None:
         keys = [key for own in self.work for key in own.values()]
-        for path in [*map(receipt_path, keys), *map(rejects_path, keys)] if self.spares_work else [DONE]:
+        for path in [*map(result_path, keys), *map(rejects_path, keys)] if self.spares_work else [DONE]:
             self.out.remove(path)
 
     def _check_splits(self, info: BuildInfo) -> None:

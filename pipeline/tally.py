@@ -9,11 +9,11 @@ from ..core.jsontext import loads
 from .manifest import Perturbation
 from .plan import Scan
 from .readers.inputs import Input
-from .shards import Receipt
+from .shards import ShardResult
 from .store import Config, Counts, InputFile
 
 
-def count(scan: Scan, receipts: list[Receipt], rejects: bytes) -> Counts:
+def count(scan: Scan, receipts: list[ShardResult], rejects: bytes) -> Counts:
     """`receipts` are those of any one perturbation."""
     reasons = Counter(_kind(loads(line)["reason"]) for line in rejects.splitlines())
     filtered = _total({cause: n} for (_, cause), n in scan.filtered.items())
@@ -46,7 +46,9 @@ def check_rejects(counts: Counts, rejects: bytes, most: float) -> None:
     raise CiprError(f"{counts.rejects:,} of {tried:,} records are unusable. {advice}".strip() + causes)
 
 
-def describe_config(perturbation: Perturbation, receipts: list[Receipt], order: tuple[str, ...]) -> Config:
+def describe_config(
+    perturbation: Perturbation, receipts: list[ShardResult], order: tuple[str, ...]
+) -> Config:
     rows = _total({shard.split: shard.rows} for receipt in receipts for shard in receipt.shards)
     by_split = {split: rows[split] for split in order if split in rows}
     skipped = _total(receipt.skipped_steps for receipt in receipts)

@@ -1,19 +1,23 @@
-"""Streaming rows into a Parquet shard."""
+"""Rows to Arrow batches, and batches to a Parquet shard."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..core.jsontext import Json
 from ..support.storage import sha256
-from .columns import Columns
 from .store import SCHEMA, Shard
 
 _ROW_GROUP_BYTES = 8 * 2**20  # the Hub's viewer reads a whole group to show a row
 _BATCH_BYTES = 2**20  # few enough rows that they are still in the processor's cache
-_COLUMNS = Columns()
 _NAMES = ("original", "canonical", "perturbed")
 _REPEATING = [
     "source",
@@ -22,6 +26,103 @@ _REPEATING = [
     *(f"alignment.list.element.{field}" for field in (*_NAMES, "canonical_index", "role")),
     *(f"alignment.list.element.arguments.list.element.{field}" for field in _NAMES),
 ]
+_ALIGNED_TOOL = SCHEMA.field("alignment").type.value_type
+_ARGUMENTS = _ALIGNED_TOOL.field("arguments").type
+_SIDES = itemgetter(*(field.name for field in _ARGUMENTS.value_type))
+_LISTS_KEPT = 20_000
+
+
+class RowBuffer:
+    """Rows that wait to become a batch."""
+
+    def __init__(self) -> None:
+        self._rows: list[Json] = []
+        self._size = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, row: Json) -> bool:
+        """Whether the buffer is now full."""
+        self._rows.append(row)
+        self._size += len(row["perturbed_tools"]) + len(row["perturbed_messages"]) + len(row["meta"])
+        return self._size >= _BATCH_BYTES
+
+    def take(self) -> pa.RecordBatch:
+        rows, self._rows, self._size = self._rows, [], 0
+        return Columns().batch(rows)
+
+
+class Columns:
+    """Rows share the lists that align their arguments, so each is turned into numbers once."""
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def batch(self, rows: Sequence[Json]) -> pa.RecordBatch:
+        return pa.RecordBatch.from_arrays(self._fields(rows, SCHEMA), schema=SCHEMA)
+
+    def _forget(self) -> None:
+        self._numbered: dict[int, bytes] = {}  # by the id of the list
+        self._lists: list[object] = []  # held, or another could come to have the same id
+        self._pointers: dict[str | None, int] = {}
+        self._vocabulary = _strings([])
+
+    def _fields(self, items: Sequence[Json], fields: Iterable[pa.Field]) -> list[pa.Array]:
+        fields = list(fields)
+        columns = [*zip(*map(itemgetter(*(field.name for field in fields)), items), strict=True)]
+        return [*map(self._array, columns or [()] * len(fields), (field.type for field in fields))]
+
+    def _array(self, values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+        if kind == pa.string():
+            return _strings(values)
+        if kind == pa.int32():
+            numbers = array("i", [value or 0 for value in values])
+            return pa.Array.from_buffers(kind, len(values), [_validity(values), pa.py_buffer(numbers)])
+        if pa.types.is_struct(kind):
+            return pa.StructArray.from_arrays(self._fields(values, kind), fields=list(kind))
+        items = (
+            self._arguments(values) if kind == _ARGUMENTS else self._array([*chain(*values)], kind.value_type)
+        )
+        return pa.Array.from_buffers(kind, len(values), [None, _offsets(values)], children=[items])
+
+    def _arguments(self, lists: Sequence[list[Json]]) -> pa.Array:
+        if len(self._lists) > _LISTS_KEPT:
+            self._forget()
+        known, pointers = self._numbered, self._pointers
+        for entries in [entries for entries in lists if id(entries) not in known]:
+            paths = chain.from_iterable(map(_SIDES, entries))
+            known[id(entries)] = array("i", [pointers.setdefault(p, len(pointers)) for p in paths]).tobytes()
+            self._lists.append(entries)
+        if len(pointers) > len(self._vocabulary):
+            new = _strings([*pointers][len(self._vocabulary) :])
+            self._vocabulary = pa.concat_arrays([self._vocabulary, new])
+        numbers = np.frombuffer(b"".join(map(known.__getitem__, map(id, lists))), np.int32).reshape(-1, 3)
+        sides = (pa.Array.from_buffers(pa.int32(), len(n), [None, pa.py_buffer(n.copy())]) for n in numbers.T)
+        return pa.StructArray.from_arrays(
+            [*map(self._vocabulary.take, sides)], fields=list(_ARGUMENTS.value_type)
+        )
+
+
+def _strings(values: Sequence[str | None]) -> pa.Array:
+    validity = _validity(values)
+    texts: Any = [value or "" for value in values] if validity else values
+    encoded = [*map(str.encode, texts)]
+    return pa.Array.from_buffers(
+        pa.string(), len(values), [validity, _offsets(encoded), pa.py_buffer(b"".join(encoded))]
+    )
+
+
+def _offsets(values: Sequence[Any]) -> pa.Buffer:
+    offsets = np.zeros(len(values) + 1, np.int32)
+    np.cumsum(np.fromiter(map(len, values), np.int32, len(values)), out=offsets[1:])
+    return pa.py_buffer(offsets)
+
+
+def _validity(values: Sequence[Any]) -> pa.Buffer | None:
+    if all(values) or None not in values:
+        return None
+    return pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
 
 
 class ShardWriter(AbstractContextManager["ShardWriter"]):
@@ -38,36 +139,26 @@ class ShardWriter(AbstractContextManager["ShardWriter"]):
             write_statistics=["id", "sample_id", "source", "variant"],
             write_page_index=True,
         )
-        self._pending: list[Json] = []
         self._batches: list[pa.RecordBatch] = []
-        self._rows = self._pending_bytes = self._bytes = 0
+        self._rows = self._bytes = 0
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # the error that brought us here is the one to report
             self._parquet.close()
 
-    def add(self, row: Json) -> None:
-        self._pending.append(row)
-        self._pending_bytes += len(row["perturbed_tools"]) + len(row["perturbed_messages"]) + len(row["meta"])
-        if self._pending_bytes >= _BATCH_BYTES:
-            self._convert()
-            if self._bytes >= _ROW_GROUP_BYTES:
-                self._flush()
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+        self._rows += len(batch)
+        self._bytes += batch.get_total_buffer_size()
+        if self._bytes >= _ROW_GROUP_BYTES:
+            self._flush()
 
     def finish(self) -> Shard:
-        self._convert()
         self._flush()
         self._parquet.close()
         digest = sha256(self.file)
         path = f"data/{self._perturbation}/{self._split}-{self._index:05d}-{digest[:12]}.parquet"
         return Shard(path, self._perturbation, self._split, self._rows, digest)
-
-    def _convert(self) -> None:
-        if self._pending:
-            self._batches.append(_COLUMNS.batch(self._pending))
-            self._rows += len(self._pending)
-            self._bytes += self._batches[-1].get_total_buffer_size()
-        self._pending, self._pending_bytes = [], 0
 
     def _flush(self) -> None:
         if self._batches:

@@ -11,7 +11,7 @@ from ...support.console import Advance
 from ...support.storage import Storage
 from ..keys import release
 from ..plan import Plan
-from ..shards import Task, build_slice
+from ..shards import PairBuilder, Task, build_slice
 
 _RETRIES = 3
 
@@ -66,4 +66,4 @@ def _work(expected: str, plan: Plan, out: Storage, task: Task) -> None:
         raise CiprError(
             "a Ray node has other versions of cipr-toolkit or its libraries: install the same on all"
         )
-    build_slice(plan, out, task)
+    build_slice(PairBuilder(plan), out, task)

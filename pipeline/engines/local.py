@@ -16,10 +16,11 @@ from ...support.console import Advance
 from ...support.memory import FEW_COLLECTIONS
 from ...support.storage import Storage
 from ..plan import Plan
-from ..shards import SCHEMA_POOL, Task, build_slice
+from ..shards import PairBuilder, Task, build_slice
 
 _SPAWN = multiprocessing.get_context("spawn")  # not forked: Arrow's threads do not survive it
 _rows_done: Any = None  # in a worker, the count that all of them share
+_builder: PairBuilder | None = None  # in a worker, which serves one plan
 
 
 class LocalEngine:
@@ -35,8 +36,9 @@ class LocalEngine:
 
     def run(self, plan: Plan, out: Storage, tasks: list[Task], advance: Advance) -> None:
         if min(self.workers, len(tasks)) <= 1:
+            builder = PairBuilder(plan)
             for task in tasks:
-                build_slice(plan, out, task, advance)
+                build_slice(builder, out, task, advance)
             return
         try:
             pending, reported = {self._submit(_work, plan, out, task) for task in tasks}, 0
@@ -51,7 +53,6 @@ class LocalEngine:
             raise OSError("a worker process died. If it ran out of memory, use fewer --workers") from None
 
     def close(self) -> None:
-        SCHEMA_POOL.clear()
         if self._pool:
             self._lifeline.close()
             self._pool.shutdown(cancel_futures=True)
@@ -95,4 +96,6 @@ def _work(plan: Plan, out: Storage, task: Task) -> None:
         with _rows_done.get_lock():
             _rows_done.value += rows
 
-    build_slice(plan, out, task, advance)
+    global _builder
+    _builder = _builder or PairBuilder(plan)
+    build_slice(_builder, out, task, advance)
