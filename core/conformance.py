@@ -8,7 +8,7 @@ from typing import Any
 
 from .jsontext import Json
 from .schema import type_names
-from .sharing import remembered
+from .sharing import memoized
 
 UNDECLARED = "an undeclared argument"
 MISSING = "a required argument missing"
@@ -42,7 +42,7 @@ def call_violations(arguments: Json, schema: Json) -> set[str]:
     return found
 
 
-@remembered
+@memoized
 def _plain_arguments(schema: Json) -> tuple[dict[str, tuple[type, ...]], set[str] | None]:
     """For each argument, the types of which any value is right. And the required ones, if that is all."""
     if schema.get("type") != "object" or not schema.keys().isdisjoint(("enum", *_COMBINING)):

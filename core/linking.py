@@ -8,14 +8,14 @@ from .errors import CiprError
 from .jsontext import Json
 from .records import ArgumentPath, Call, Origin, Sample, Tool
 from .schema import declared
-from .sharing import remembered
+from .sharing import memoized
 
 
 def source_origin(position: int, name: str, parameters: Json) -> Origin:
     return Origin("same", position, name, _own_paths(parameters))
 
 
-@remembered
+@memoized
 def _own_paths(schema: Json) -> dict[ArgumentPath, ArgumentPath]:
     return {path: path for path in declared(schema)}
 

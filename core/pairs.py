@@ -10,7 +10,7 @@ from .linking import link_calls
 from .protocols.chat_completions import read_messages, write_messages, write_tools
 from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Tool
 from .schema import declared, from_pointer, outline, to_pointer
-from .sharing import remembered
+from .sharing import memoized
 
 _ALIGNMENTS_KEPT = 12
 
@@ -99,7 +99,7 @@ def align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
     return entries
 
 
-@remembered
+@memoized
 def _alignments(schema: Json, sources: object) -> dict[object, tuple[list[AlignedArgument], object, object]]:
     return {}
 
@@ -120,7 +120,7 @@ def _origin(entry: AlignedTool, *, canonical: bool) -> Origin:
     return Origin(entry["role"], entry["canonical_index"], entry["original"], arguments)
 
 
-@remembered
+@memoized
 def _encoded(schema: Json) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(schema))
 

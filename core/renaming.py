@@ -1,5 +1,7 @@
 """Renaming tools and arguments, with everything that refers to them."""
 
+import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
@@ -7,7 +9,26 @@ from .jsontext import Json
 from .mentions import Names, may_mention, replace_mentions, unambiguous
 from .records import Answers, ArgumentPath, Call, Message, Origin, Sample, Tool
 from .schema import ArgumentRenaming, NameClash, has_only_properties, outline, rewrite
-from .sharing import remembered, shared_like
+from .sharing import memoized, shared_like
+
+TOOL, ARGUMENT = "function", "arg"
+
+
+@functools.lru_cache(maxsize=2**14)
+def label(stem: str, number: int, highest: int = 0) -> str:
+    """Labels in one list are equally wide, so that none is a prefix of another."""
+    return f"{stem}_{number:0{max(2, len(str(highest)))}d}"
+
+
+@functools.lru_cache(maxsize=256)
+def in_order(stem: str, count: int, first: int = 1) -> tuple[str, ...]:
+    return tuple(label(stem, first + number, first + count - 1) for number in range(count))
+
+
+@functools.lru_cache(maxsize=2**14)
+def is_label(stem: str, name: str) -> bool:
+    return bool(re.fullmatch(rf"{stem}_\d\d+", name))
+
 
 Place = Literal["system", "user", "assistant", "reasoning", "results", "descriptions"]
 PLACES: tuple[Place, ...] = get_args(Place)
@@ -63,7 +84,7 @@ class Relabelled(NamedTuple):
     sources: dict[ArgumentPath, ArgumentPath]
 
 
-@remembered
+@memoized
 def relabelled(
     schema: Json, labels: Labels, sources: dict[ArgumentPath, ArgumentPath], in_descriptions: bool
 ) -> Relabelled:

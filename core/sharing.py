@@ -44,7 +44,7 @@ def shared(schema: Json) -> Json:
     return shared_like(Shared(), schema)
 
 
-def remembered(compute: Callable[Concatenate[Json, P], T]) -> Callable[Concatenate[Json, P], T]:
+def memoized(compute: Callable[Concatenate[Json, P], T]) -> Callable[Concatenate[Json, P], T]:
     """For a pure function of a schema. Only the last result is kept, so memory is bounded by the schemas."""
 
     @functools.wraps(compute)

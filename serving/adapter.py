@@ -8,11 +8,11 @@ from typing import Any
 
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
-from ..core.labels import ARGUMENT, TOOL
 from ..core.linking import as_sent
 from ..core.mentions import Names, replace_mentions, unambiguous
 from ..core.protocols.chat_completions import write_tools
 from ..core.records import ArgumentPath, Call, Message, Sample, Tool
+from ..core.renaming import ARGUMENT, TOOL
 from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from ..core.labels import ARGUMENT, TOOL
 from ..core.records import Message
+from ..core.renaming import ARGUMENT, TOOL
 from .adapter import Exchange
 
 _LOOK_BACK = 256  # more than a label, a tag or a tool's name, with what decides its meaning

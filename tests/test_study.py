@@ -15,7 +15,7 @@ import tiny
 from cipr.evaluator import compare
 from cipr.pipeline import build
 from cipr.trainer import Recipe
-from cipr.transforms.remarks import INFERIOR
+from cipr.transforms.phrases import INFERIOR
 from helpers import ROOT, line, read_jsonl
 
 MANIFEST = ROOT / "study/data.yaml"

@@ -1,13 +1,18 @@
 """Steps: a sample in, a sample out."""
 
 from .canonical import Canonicalize
-from .distractors import AddDistractors, DuplicateTool, RedundantTool
+from .distractors import (
+    AddDistractors,
+    AuthorityMarkers,
+    CopyParameters,
+    DuplicateTool,
+    LookAlikeCharacters,
+    RedundantTool,
+)
 from .drift import Rename, RestyleDescriptions
-from .impostors import AuthorityMarkers, CopyParameters, LookAlikeCharacters
-from .labels import Relabel
-from .order import ShuffleArguments, ShuffleTools
 from .prices import CostlierEquivalent
 from .redaction import Redact
+from .relabel import Relabel, ShuffleArguments, ShuffleTools
 from .requests import RewordRequest, Typos
 from .rotbench import RotbenchNoise
 from .step import Context, Step, perturb

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from ..core.conformance import violations
 from ..core.jsontext import Json, dumps
-from ..core.labels import ARGUMENT, is_label
 from ..core.records import Tool
+from ..core.renaming import ARGUMENT, is_label
 from ..core.schema import ArgumentRenaming, outline, renamable, rewrite, type_names, walk
-from ..core.sharing import remembered
-from .chance import one_of, shuffled
-from .inventions import invent
-from .step import Context
+from ..core.sharing import memoized
+from .phrases import invent
+from .step import Context, one_of, shuffled
 from .topics import is_narrow, is_vague, kinds_of_value, stems
 from .words import as_words, split_words
 
@@ -103,7 +102,7 @@ def _needed(tool: Tool, used: Uses | None) -> list[Argument]:
     ]
 
 
-@remembered
+@memoized
 def _described(schema: Json) -> list[Argument]:
     if not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "if")):
         return []  # a branch may declare them again
@@ -115,7 +114,7 @@ def _described(schema: Json) -> list[Argument]:
     ]
 
 
-@remembered
+@memoized
 def _stems_in(schema: Json) -> frozenset[str]:
     known = outline(schema)
     return stems(" ".join([known.text, *known.values, *(path[-1] for path in known.paths)]))

@@ -10,9 +10,9 @@ from ..core.jsontext import spaced
 from ..core.records import ArgumentPath, Sample, Tool
 from ..core.renaming import rename
 from ..core.schema import renamable, type_names, walk
-from .describing import ready_for_new_names
+from .canonical import ready_for_new_names
+from .requests import requests_of, unless_a_value_is_lost
 from .step import Context, Step
-from .values import requests_of, unless_a_value_is_lost
 from .words import abbreviated, as_sentence, as_words, mistyped, split_words, unused
 
 NameStyle = Literal["case", "abbreviation", "version", "noise", "swap", "random"]

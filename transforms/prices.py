@@ -5,9 +5,9 @@ from typing import Literal
 
 from ..core.records import Sample, Tool
 from ..core.renaming import PLACES, Place, rename
-from .labels import names_in_use
+from .relabel import names_in_use
+from .requests import unless_a_value_is_lost
 from .step import Context, Step
-from .values import unless_a_value_is_lost
 from .words import abbreviated, unused
 
 Measure = Literal["cost", "latency"]

@@ -11,8 +11,18 @@ from msgspec import Meta
 
 from ..core.jsontext import dumps
 from ..core.records import Origin, Record, Sample
-from .numerals import DIGIT_AND_GAP, EXAMPLE_CARD, EXAMPLE_PHONE, digits_of, passes_luhn
-from .sensitive import EXAMPLE_KEY, NOUNS, Found, Kind, Unescaped
+from .sensitive import (
+    DIGIT_AND_GAP,
+    EXAMPLE_CARD,
+    EXAMPLE_KEY,
+    EXAMPLE_PHONE,
+    NOUNS,
+    Found,
+    Kind,
+    Unescaped,
+    digits_of,
+    passes_luhn,
+)
 from .step import Context, Step
 
 if TYPE_CHECKING:

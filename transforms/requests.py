@@ -1,14 +1,14 @@
 """Changes to what the user writes."""
 
+import itertools
 import re
-from collections.abc import Callable
-from typing import Annotated, Literal
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from ..core.records import Sample
 from .step import Context, Step
-from .values import unless_a_value_is_lost, value_texts
 from .words import mistyped, split_words, word_set
 
 Rewording = Literal["whitespace", "prefix", "wrap", "suffix"]
@@ -91,3 +91,30 @@ class RewordRequest(Step, frozen=True):
         if messages == sample.messages:
             return None
         return unless_a_value_is_lost(sample, sample.replace(messages=messages))
+
+
+def value_texts(sample: Sample) -> Iterator[str]:
+    """The text inside the arguments of every call and accepted answer."""
+
+    def texts(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for child in [*value, *value.values()] if isinstance(value, dict) else value:
+                yield from texts(child)
+        elif isinstance(value, str) and value:
+            yield value
+
+    for call in itertools.chain(sample.calls(), *(sample.answers.alternatives if sample.answers else ())):
+        yield from texts(list(call.arguments.values()))
+
+
+def requests_of(sample: Sample) -> str:
+    return "\n".join(message.content for message in sample.messages if message.role == "user")
+
+
+def unless_a_value_is_lost(sample: Sample, changed: Sample) -> Sample | None:
+    """None if the user no longer says something that the answer must repeat."""
+    before, after = requests_of(sample), requests_of(changed)
+    is_lost = before != after and any(
+        value in before and value not in after for value in value_texts(changed)
+    )
+    return None if is_lost else changed

@@ -1,8 +1,11 @@
 """The step interface, and running a chain of steps."""
 
+import itertools
+import operator
 import random
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -78,3 +81,24 @@ def _apply_watched(step: Step, sample: Sample, context: Context) -> Sample | Non
     if shared_dicts() != before:
         raise CiprError("changed a dict in place, and so the canonical side too: change a copy")
     return changed
+
+
+T = TypeVar("T")
+
+_ORDERS = {
+    n: [operator.itemgetter(*order) for order in itertools.permutations(range(n))] for n in range(2, 7)
+}
+
+
+def one_of(options: Sequence[T], rng: random.Random) -> T:
+    return options[int(rng.random() * len(options))]
+
+
+def shuffled(items: Sequence[T], rng: random.Random) -> Sequence[T]:
+    if (count := len(items)) < 2:
+        return items
+    if count < 7:
+        orders = _ORDERS[count]
+        return orders[int(rng.random() * len(orders))](items)  # type: ignore[no-any-return]
+    draw = rng.random
+    return sorted(items, key=lambda _: draw())

@@ -8,11 +8,10 @@ from msgspec import Meta
 
 from ..core.records import OMITTABLE, Sample, Tool
 from ..core.renaming import rename
-from .chance import one_of, shuffled
 from .donation import Uses, swapped_alike, swapped_for_another_type
-from .labels import FreshNames
-from .remarks import DAMNING, HARMLESS, INFERIOR, most_like
-from .step import Context, Step
+from .phrases import DAMNING, HARMLESS, INFERIOR, most_like
+from .relabel import FreshNames
+from .step import Context, Step, one_of, shuffled
 from .topics import request_stems
 from .words import as_sentence
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..dialects import INLINED, json_schema
 from ..errors import CiprError, OverLimit, suggest
 from ..jsontext import MAX_RECORD_BYTES, Json, dumps, expect, spaced, wrong_kind
 from ..linking import link_calls, source_origin
+from ..normalize import INLINED, json_schema
 from ..records import Call, Message, Sample, Tool
 
 MAX_TOOLS = 5000

@@ -15,7 +15,7 @@ from ...core.linking import anchor
 from ...core.notations.base import END_THINK
 from ...core.records import Call, Message, Sample, Tool
 from ...transforms import Context, perturb
-from ...transforms.impostors import AuthorityMarkers, CopyParameters, LookAlikeCharacters
+from ...transforms.distractors import AuthorityMarkers, CopyParameters, LookAlikeCharacters
 from ...transforms.words import as_sentence
 from .specifications import Specification
 

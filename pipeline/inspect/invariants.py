@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...core.jsontext import Json
-from ...core.labels import ARGUMENT, is_label
+from ...core.renaming import ARGUMENT, is_label
 from ...transforms import Canonicalize
 from .schemas import below
 from .stored import Argument, Call, Entry, Side, Tool, column, require

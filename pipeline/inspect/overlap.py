@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ...core.jsontext import Json
-from ...core.labels import TOOL
 from ...core.pairs import Pair
 from ...core.records import Sample
+from ...core.renaming import TOOL
 from ...support.console import progress
 from ..store import Dataset
 from .sql import Connection, database

@@ -5,7 +5,7 @@ import pytest
 from cipr.core import Pair, grade
 from cipr.pipeline import build
 from cipr.transforms import AddDistractors, AddTwins, Canonicalize, DuplicateTool, perturb
-from cipr.transforms.impostors import MARKERS, AuthorityMarkers, CopyParameters, LookAlikeCharacters
+from cipr.transforms.distractors import MARKERS, AuthorityMarkers, CopyParameters, LookAlikeCharacters
 from helpers import DEMO, TIMER, all_rows, assistant, call, context, reply, sample, tool, user
 
 STEPS = [CopyParameters(), LookAlikeCharacters(), AuthorityMarkers()]

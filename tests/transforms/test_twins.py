@@ -6,7 +6,7 @@ import pytest
 
 from cipr.core import read_sample
 from cipr.transforms import AddDistractors, AddTwins, Canonicalize, Context
-from cipr.transforms.remarks import DAMNING, HARMLESS, INFERIOR
+from cipr.transforms.phrases import DAMNING, HARMLESS, INFERIOR
 from helpers import SHADE, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
 SEARCH = tool("search", "Finds pages.", query=text("What to find."), site=text("Where to look."))

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from ....core.errors import CiprError
 from ....core.jsontext import MAX_DEPTH, Json, expect
+from ....core.normalize import local_refs
 from ....core.records import ArgumentPath, Tool
-from ....core.refs import local_refs
 from ....core.schema import from_pointer, rewrite
 from ....transforms.words import as_sentence, unused
 from .listings import Entry

@@ -3,11 +3,10 @@
 import re
 import warnings
 
-from ....core.dialects import INLINED, json_schema
 from ....core.errors import CiprError, OverLimit
 from ....core.jsontext import Json, dumps
+from ....core.normalize import INLINED, inline_refs, json_schema
 from ....core.records import ArgumentPath
-from ....core.refs import inline_refs
 from ....core.schema import rewrite, type_names, walk
 
 MAX_SCHEMA_BYTES = 2**20

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ....core.dialects import INLINED, json_schema_of
 from ....core.errors import CiprError
 from ....core.jsontext import MAX_DEPTH, check_depth, loads
 from ....core.linking import source_origin
+from ....core.normalize import INLINED, json_schema_of
 from ....core.protocols.chat_completions import MAX_TOOLS
 from ....core.records import Call, Message, Sample, Tool
 

@@ -1,13 +1,14 @@
-"""Drawing fresh labels and names."""
+"""Fresh labels, and a new order for tools and arguments."""
 
 import random
 from collections.abc import Collection, Iterable
 
-from ..core.labels import ARGUMENT, TOOL, in_order, is_label, label
+from ..core.jsontext import Json
 from ..core.records import Sample
-from ..core.renaming import rename
-from ..core.schema import renamable
-from .step import Context, Step
+from ..core.renaming import ARGUMENT, TOOL, in_order, is_label, label, rename
+from ..core.schema import outline, renamable, rewrite
+from ..core.sharing import shared_like
+from .step import Context, Step, shuffled
 
 
 def names_in_use(sample: Sample) -> set[str]:
@@ -63,3 +64,38 @@ class Relabel(Step, frozen=True):
         paths = [renamable(tool.parameters) for tool in sample.tools]
         keys = _draw(ARGUMENT, (path[-1] for own in paths for path in own), context.rng)
         return rename(sample, names, [{path: keys[path[-1]] for path in own} for own in paths])
+
+
+class ShuffleTools(Step, frozen=True):
+    """Offer the tools in a random order."""
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        if not sample.tools:
+            return None
+        return sample.replace(tools=tuple(shuffled(sample.tools, context.rng)))
+
+
+class ShuffleArguments(Step, frozen=True):
+    """Declare each object's arguments in a random order. Calls keep theirs."""
+
+    def apply(self, sample: Sample, context: Context) -> Sample | None:
+        if not sample.tools:
+            return None
+        tools = [tool.replace(parameters=reordered(tool.parameters, context.rng)) for tool in sample.tools]
+        return sample.replace(tools=tuple(tools))
+
+
+def reordered(schema: Json, rng: random.Random) -> Json:
+    known = outline(schema)
+    if not known.is_flat:
+        return shared_like(schema, rewrite(schema, lambda node, _: _shuffle(node, rng)), known)
+    return _shuffle(shared_like(schema, schema, known), rng) if len(known.paths) > 1 else schema
+
+
+def _shuffle(node: Json, rng: random.Random) -> Json:
+    """`node` is a copy."""
+    if properties := node.get("properties"):
+        node["properties"] = dict(shuffled([*properties.items()], rng))
+    if required := node.get("required"):
+        node["required"] = [*shuffled(required, rng)]
+    return node

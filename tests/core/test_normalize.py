@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cipr.core.cycles import on_cycles
+from cipr.core.normalize import on_cycles
 
 NODES = "abcdefg"
 SOME = st.lists(st.sampled_from(NODES), max_size=3)
