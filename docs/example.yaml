@@ -2,12 +2,12 @@
 sample:
   messages:
     - role: user
-      content: Please text the weather for Porto to (415) 867-5309.
+      content: Text Porto's weather to 415-867-5309.
     - role: assistant
-      tool_calls: [{name: send_forecast, arguments: {city: Porto, phone: (415) 867-5309}}]
+      tool_calls: [{name: send_forecast, arguments: {city: Porto, phone: 415-867-5309}}]
   tools:
     - name: send_forecast
-      description: Send a weather forecast.
+      description: Send a forecast.
       parameters:
         city: {type: string, description: City name}
         phone: {type: string, description: Number to text}

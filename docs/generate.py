@@ -6,7 +6,6 @@ A part stands between `<!-- generated: KIND ARGUMENT -->` and `<!-- end -->`. `_
 import difflib
 import functools
 import importlib
-import inspect
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,6 @@ from cipr.core import Sample, Tool, read_sample
 from cipr.core.jsontext import Json, spaced
 from cipr.evaluator import compare
 from cipr.evaluator.comparison import Comparison, accuracy_table, chart
-from cipr.evaluator.summary import percent
 from cipr.pipeline.manifest import DEFAULT_STEPS, DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
 from cipr.pipeline.suites import SUITES
@@ -46,9 +44,10 @@ MAPS: dict[str, tuple[type[msgspec.Struct], list[str]]] = {
 
 _PART = re.compile(r"(<!-- generated: (\w+) ?([^\n]*) -->\n).*?(<!-- end -->)", re.DOTALL)
 _DEFAULT = re.compile(r"\s*(?:\[default: (.*)\]|Default: (.*)\.|Required\.)$")
-_WORDS = {"string": "text", "object": "map", "boolean": "`true` or `false`", "null": ""}
+_WORDS = {"string": "text", "object": "map", "null": ""}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_FEW_FLAGS, _LONGEST_DEFAULT, _SEEDS = 8, 80, 20
+_COMMON_FLAGS = ("--json", "--version")  # which the reference explains once
+_FEW_FLAGS, _LONGEST_DEFAULT, _SEEDS = 8, 40, 20
 _EXAMPLE = yaml.safe_load((DOCS / "example.yaml").read_text(encoding="utf-8"))
 _SAMPLE = read_sample(_EXAMPLE["sample"])
 _DONORS = read_sample({"messages": [], "tools": _EXAMPLE["donors"]}).tools
@@ -70,26 +69,37 @@ def _flags(program: str) -> str:
     if not isinstance(main, click.Group):
         return _command(program, main, {})
     earlier: dict[str, list[tuple[str, ...]]] = {}
+    commands = sorted(
+        main.commands.items(), key=lambda named: (named[0] != "run", named[0])
+    )  # others cite `run`
     return "\n\n".join(
         f"### {program} {name}\n\n{_command(f'{program} {name}', command, earlier)}"
-        for name, command in sorted(main.commands.items())
+        for name, command in commands
     )
 
 
 def _command(name: str, command: click.Command, earlier: dict[str, list[tuple[str, ...]]]) -> str:
-    """Many flags that an `earlier` command has too are only named. This command joins those."""
+    """Where an `earlier` command has many of these flags, they are not repeated. This command joins those."""
     context = click.Context(command)
-    options = [each for each in command.params if isinstance(each, click.Option) and each.name != "version"]
-    rows = [_flag(option, context) for option in options if not option.hidden]
-    usage = " ".join([name, *command.collect_usage_pieces(context)])
-    parts, own = [f"    {usage}", inspect.cleandoc(command.help or "")], rows
+    options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
+    rows = [_flag(option, context) for option in options if option.opts[0] not in _COMMON_FLAGS]
+    usage = " ".join([name, *command.collect_usage_pieces(context)[1:]])
+    text, own = f"`{usage}`: {' '.join((command.help or '').split())}", rows
     for other, theirs in earlier.items():
-        if len(shared := [row for row in own if row in theirs]) > _FEW_FLAGS:
-            names = ", ".join(f"`{re.split('[ `]', row[0])[1]}`" for row in shared)
-            parts.append(f"These flags are those of `{other}`: {names}.")
-            own = [row for row in own if row not in shared]
+        if sum(row in theirs for row in own) > _FEW_FLAGS:
+            lacking = [f"`{_name(row)}`" for row in theirs if _name(row) not in map(_name, rows)]
+            text += (
+                f" It also takes the flags of `{other}`"
+                + f", less {' and '.join(lacking)}" * bool(lacking)
+                + "."
+            )
+            own = [row for row in own if row not in theirs]
     earlier[name] = rows
-    return "\n\n".join(parts + ([_table(("Flag", "Default", "Meaning"), own)] if own else []))
+    return f"{text}\n\n{_table(('Flag', 'Default', 'Meaning'), own)}" if own else text
+
+
+def _name(row: tuple[str, ...]) -> str:
+    return re.split("[ `]", row[0])[1]
 
 
 def _flag(option: click.Option, context: click.Context) -> tuple[str, ...]:
@@ -138,18 +148,27 @@ def _option(name: str, schema: Json) -> tuple[str, ...]:
         default = "" if "default" in schema else "required"
     else:
         default = f"`{text}`" if len(text := _as_yaml(value)) <= _LONGEST_DEFAULT else "built in"
+    if (
+        value
+        and isinstance(value, list | tuple)
+        and set(value) == set(schema.get("items", {}).get("enum", ()))
+    ):
+        default = "all"
     return f"`{name}`", _takes(schema), default, schema.get("description", "")
 
 
 def _takes(schema: Json) -> str:
     if "anyOf" in schema:
-        return ", ".join(dict.fromkeys(filter(None, map(_takes, schema["anyOf"]))))
+        forms = list(dict.fromkeys(filter(None, map(_takes, schema["anyOf"]))))
+        return ", ".join("list of those" if form == f"list of ({forms[0]})" else form for form in forms)
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
         return ", ".join(f"`{value}`" for value in values)
     if schema.get("type") == "array":
         items = _takes(schema.get("items", {}))
         return f"list of ({items})" if "," in items else f"list of {items}"
     kind = schema.get("type") or schema.get("$ref", "any").rpartition("/")[2]
+    if (schema.get("minimum"), schema.get("maximum")) == (0, 1):
+        return "0 to 1"
     bounds = " and ".join(f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if key in schema)
     return f"{_WORDS.get(kind, kind)} {bounds}".strip()
 
@@ -185,7 +204,8 @@ def _example(chain: str) -> str:
         parts = zip(_shown(before), _shown(_applied(last, before, context)), strict=True)
         if lines := [line for old, new in parts if old != new for line in _difference(old, new)]:
             title = f"# {_as_yaml(last)}" + f", after {', '.join(map(_as_yaml, first))}" * bool(first)
-            return "\n".join(["```diff", title, *lines, "```"])
+            is_plain = isinstance(last, str) and not first  # then the heading has said it all
+            return "\n".join(["```diff", *([] if is_plain else [title]), *lines, "```"])
     raise ValueError(f"{chain} does not change the sample")
 
 
@@ -211,9 +231,7 @@ def _shown(sample: Sample) -> list[list[str]]:
 
 
 def _signature(tool: Tool) -> str:
-    arguments = ", ".join(
-        f"{key}: {own['description']}" for key, own in tool.parameters["properties"].items()
-    )
+    arguments = ", ".join(tool.parameters["properties"])
     role = "tool" if tool.origin.role == "same" else tool.origin.role
     return f"{role}: {tool.name}({arguments}) {tool.description}".strip()
 
@@ -237,28 +255,6 @@ def _study(part: str) -> str:
     return accuracy_table(comparison, {row.title: row for row in rows}.values())
 
 
-def _seeds(_: str) -> str:
-    """Each run's own accuracy, since the intervals do not cover the choice of seeds."""
-    rows = [*study("twins").rows["call"][:2]]
-    rows += [
-        row for row in study("held-out").rows["call"] if row.name in ("twins-new-wording", "distractors")
-    ]
-    arms = ("multi", "cipr")
-    by_name = {
-        row.name: [", ".join(f"{100 * run:.1f}" for run in row.scores[arm].runs) for arm in arms]
-        for row in rows
-    }
-    return _table(["Interface", *arms], ([name, *cells] for name, cells in by_name.items()))
-
-
-def _tuning(_: str) -> str:
-    rows = compare({run.name: run for run in sorted(RESULTS.glob("validation/*"))}).rows["call"][:2]
-    return _table(
-        ["Run", *(row.name for row in rows)],
-        ([f"`{run}`", *(percent(row.scores[run].accuracy) for row in rows)] for run in rows[0].scores),
-    )
-
-
 _KINDS: dict[str, Callable[[str], str]] = {
     "flags": _flags,
     "keys": _keys,
@@ -267,8 +263,6 @@ _KINDS: dict[str, Callable[[str], str]] = {
     "suites": _suites,
     "example": _example,
     "study": _study,
-    "seeds": _seeds,
-    "tuning": _tuning,
 }
 
 if __name__ == "__main__":

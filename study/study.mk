@@ -1,4 +1,4 @@
-# The robustness study of docs/study.md, run by `make study`. Every command resumes, and asks nothing twice.
+# The robustness study of docs/results.md, run by `make study`. Every command resumes, and asks nothing twice.
 
 # Jobs run side by side, each on one core.
 export OMP_NUM_THREADS ?= 1

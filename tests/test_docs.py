@@ -13,6 +13,8 @@ import sys
 import time
 from pathlib import Path
 
+import click
+import msgspec
 import pytest
 from transformers import AutoTokenizer
 
@@ -116,6 +118,16 @@ def test_the_code_of_a_page_runs(page, tmp_path, stand_in):
                         run(command, shell=True)
 
 
+@each_page
+def test_commands_that_are_not_run_parse(page):
+    """Indented commands need GPUs, the internet or other programs, so only their flags are checked."""
+    for program, words in re.findall(r"^ {4,}(cipr-\w+) (.*)", prose(page), re.MULTILINE):
+        command, arguments = importlib.import_module(GENERATOR["COMMANDS"][program]).main, shlex.split(words)
+        if isinstance(command, click.Group):
+            command = command.commands[arguments.pop(0)]
+        command.make_parser(click.Context(command)).parse_args(arguments)
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
@@ -157,19 +169,22 @@ def test_the_flags_and_source_files_that_a_page_names_exist(page):
     ] == []
 
 
-@pytest.mark.parametrize(
-    ("kind", "page", "anchor"),
-    [
-        ("manifest", "manifest.md", "manifest"),
-        ("perturbation", "manifest.md", "perturbations"),
-        ("canonicalize", "steps.md", "canonical-names"),
-        ("source", "sources.md", "sources"),
-        ("synthetic", "catalogs.md", "synthetic-samples"),
-    ],
-)
-def test_every_key_is_explained(kind, page, anchor):
+@pytest.mark.parametrize("kind", GENERATOR["MAPS"])
+def test_every_key_is_explained(kind):
     struct, _ = GENERATOR["MAPS"][kind]
-    assert first_column(sections(ROOT / "docs" / page)[anchor]) == set(struct.__struct_fields__)
+    table = sections(ROOT / "docs/reference.md")[f"{kind}-keys"]
+    assert first_column(table) == set(struct.__struct_fields__)
+    assert unexplained(struct) == []
+
+
+def unexplained(struct):
+    """The fields that have no description for the reference to show."""
+    fields = msgspec.inspect.type_info(struct).fields
+    return [
+        each.name
+        for each in fields
+        if "description" not in (getattr(each.type, "extra_json_schema", None) or {})
+    ]
 
 
 def test_the_chart_is_current():
@@ -187,7 +202,7 @@ def first_column(text):
 @pytest.mark.parametrize("name", STEPS)
 def test_every_step_is_explained_with_its_options_and_an_example(name):
     section = sections(ROOT / "docs/steps.md")[name]
-    assert quoted(section) >= set(STEPS[name].__struct_fields__)
+    assert unexplained(STEPS[name]) == []
     assert re.search(rf"<!-- generated: example .*\b{name}\b", section)
 
 
