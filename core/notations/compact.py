@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..jsontext import Json
-from ..labels import ARGUMENT, is_label
 from ..records import Tool
+from ..renaming import ARGUMENT, is_label
 from ..schema import type_names
 from .pythonic import Pythonic
 
