@@ -12,8 +12,7 @@ from ..core.records import Sample
 from ..support.console import counted, printable
 from ..support.tables import markdown_table
 from .export.publishing.scrubbing import Scrubber
-from .recorded import RecordedManifest, RecordedSource, recorded_manifest
-from .store import BuildInfo
+from .store import BuildInfo, RecordedManifest, RecordedSource
 
 _BODY = """\
 # Paired tool-calling interfaces
@@ -84,7 +83,7 @@ def dataset_card(
     """It names no folder or credential of the builder's. `example` is a row."""
     scrubber = Scrubber()
     info = scrubber.info(info)
-    stored = recorded_manifest(info)
+    stored = info.recorded_manifest()
     files = [_fenced(f"# {name}\n{code}", "python") for name, code in info.code.items()]
     manifest = yaml.safe_dump(_without_unset(info.manifest), sort_keys=False, allow_unicode=True, width=110)
     body = _BODY.format(

@@ -59,7 +59,7 @@ def build(
     from .summary import summary
 
     if dry_run and not as_json:
-        _try_out(manifest, limit)
+        _dry_run(manifest, limit)
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory() if dry_run else nullcontext(out) as folder:
@@ -76,15 +76,15 @@ def build(
     print_result(dataset.info, as_json, "\n".join(summary(dataset.info, f"Wrote {dataset}:")))
 
 
-def _try_out(manifest: Path, limit: int | None) -> None:
+def _dry_run(manifest: Path, limit: int | None) -> None:
     from rich.console import Console
 
-    from .builder import try_out
+    from .builder import trial_build
     from .inspect.show import pair_table
     from .summary import summary
 
     with tempfile.TemporaryDirectory() as folder:
-        dataset, scale = try_out(manifest, Path(folder), limit)
+        dataset, scale = trial_build(manifest, Path(folder), limit)
         configs = list(dataset.info.configs.items())[:_PAIRS_SHOWN]
         each = _PAIRS_SHOWN // len(configs)
         for name, config in configs:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -103,6 +103,12 @@ class Manifest:
     output: str | None
     resolved: Json  # a manifest that says the same, with every default written out
     code: dict[str, str]  # the text of the user's files, as they were loaded
+    spooled: dict[str, Path] = field(
+        default_factory=dict
+    )  # the folders of paths that stand for data in memory
+
+    def folder_of(self, path: str) -> Path:
+        return self.spooled.get(path, self.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker reads it afresh, which loads the user's code there without needing the files.
@@ -131,15 +137,15 @@ def parse_manifest(root: ConfigNode, folder: Path, code: Mapping[str, str] = {})
     canonicalize = _canonicalize(root["canonicalize"], written.version)
 
     listed = {name: root["perturbations"][name] for name in written.perturbations}
-    listed |= {name: setting for name, setting in suite_perturbations(root["suite"]) if name not in listed}
+    listed |= {name: node for name, node in suite_perturbations(root["suite"]) if name not in listed}
     if not listed:
         raise root["perturbations"].error("list at least one, or name a `suite`")
     perturbations, perturbations_resolved = {}, {}
-    for name, setting in listed.items():
+    for name, node in listed.items():
         if name == "original" or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
-            raise setting.error("use letters, digits, _ and -, and any name but 'original'")
+            raise node.error("use letters, digits, _ and -, and any name but 'original'")
         perturbations[name], perturbations_resolved[name] = _perturbation(
-            setting, plugins, canonicalize, written.version
+            node, plugins, canonicalize, written.version
         )
 
     resolved_manifest = {
@@ -172,69 +178,65 @@ def parse_manifest(root: ConfigNode, folder: Path, code: Mapping[str, str] = {})
     )
 
 
-def _source(setting: ConfigNode, plugins: "_Plugins") -> tuple[Source, Source]:
+def _source(node: ConfigNode, plugins: "_Plugins") -> tuple[Source, Source]:
     """The source, and its long form."""
-    is_short = isinstance(setting.value, str)
-    if isinstance(setting.value, Mapping) and setting.value.get("synthetic") is not None:
-        setting["synthetic"].read(Synthetic)  # on its own, for advice on a misspelt option
-    source = (setting.with_value({"path": setting.value}) if is_short else setting).read(Source)
+    is_short = isinstance(node.value, str)
+    if isinstance(node.value, Mapping) and node.value.get("synthetic") is not None:
+        node["synthetic"].read(Synthetic)  # on its own, for advice on a misspelt option
+    source = (node.with_value({"path": node.value}) if is_short else node).read(Source)
     if (source.path is None) == (source.synthetic is None):
-        raise setting.error(
-            "give `path` or `synthetic`, not both" if source.path else "missing the key `path`"
-        )
+        raise node.error("give `path` or `synthetic`, not both" if source.path else "missing the key `path`")
     if source.split is not None and not is_split_name(source.split):
-        raise setting["split"].error(_SPLIT_NAMES)
+        raise node["split"].error(_SPLIT_NAMES)
     if source.format == "auto":
         return msgspec.structs.replace(source, format=None), source
-    name, reader = plugins.load(
-        setting["format"], Format, {name: type(each) for name, each in FORMATS.items()}
-    )
+    name, reader = plugins.load(node["format"], Format, {name: type(each) for name, each in FORMATS.items()})
     long = {name: reader} if reader.__struct_fields__ else name
     return msgspec.structs.replace(source, format=reader), msgspec.structs.replace(source, format=long)
 
 
 def _perturbation(
-    setting: ConfigNode, plugins: "_Plugins", canonicalize: Canonicalize | None, version: int
+    node: ConfigNode, plugins: "_Plugins", canonicalize: Canonicalize | None, version: int
 ) -> tuple[Perturbation, Json]:
     """The perturbation, and its long form. `canonicalize` is the manifest's, which it may override."""
-    is_short = not isinstance(setting.value, Mapping)
-    written = WrittenPerturbation(setting.read(list)) if is_short else setting.read(WrittenPerturbation)
-    steps, steps_resolved = plugins.steps(setting if is_short else setting["steps"])
+    is_short = not isinstance(node.value, Mapping)
+    written = WrittenPerturbation(node.read(list)) if is_short else node.read(WrittenPerturbation)
+    steps, steps_resolved = plugins.steps(node if is_short else node["steps"])
     if written.canonicalize is not UNSET:
-        canonicalize = _canonicalize(setting["canonicalize"], version)
+        canonicalize = _canonicalize(node["canonicalize"], version)
     resolved = {"steps": steps_resolved, "group": written.group, "canonicalize": canonicalize or False}
     return Perturbation(steps, written.group, canonicalize), resolved
 
 
-def _splits(setting: ConfigNode, by: str | SplitBy) -> tuple[Splits, Any]:
+def _splits(node: ConfigNode, by: str | SplitBy) -> tuple[Splits, Any]:
     """Shares, or only names where the data says which split each record belongs to."""
-    if setting.value is None:
+    if node.value is None:
         if by not in ("request", "source"):
-            raise setting.error("`split_by` needs them, as in {train: 0.9, test: 0.1}")
-        return (Splits(by), None) if by == "source" else _splits(setting.with_value({"train": 1.0}), by)
-    if isinstance(setting.value, list) and by not in ("request", "tool"):
-        for item in setting.items():
+            raise node.error("`split_by` needs them, as in {train: 0.9, test: 0.1}")
+        return (Splits(by), None) if by == "source" else _splits(node.with_value({"train": 1.0}), by)
+    if isinstance(node.value, list) and by not in ("request", "tool"):
+        for item in node.items():
             if not is_split_name(item.read(str)):
                 raise item.error(_SPLIT_NAMES)
-        return Splits(by, tuple(setting.value)), setting.value
-    shares = {name: setting[name].read(float) for name in setting.read(dict[str, Any])}
+        return Splits(by, tuple(node.value)), node.value
+    shares = {name: node[name].read(float) for name in node.read(dict[str, Any])}
     for name, share in shares.items():
         if not is_split_name(name):
-            raise setting[name].error(_SPLIT_NAMES)
+            raise node[name].error(_SPLIT_NAMES)
         if not share > 0:
-            raise setting[name].error("a share should be above 0")
+            raise node[name].error("a share should be above 0")
     if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
-        raise setting.error(f"the shares should add up to 1, not {sum(shares.values()):g}")
+        raise node.error(f"the shares should add up to 1, not {sum(shares.values()):g}")
     if by == "source":
-        raise setting.error("with `split_by: source` there are no shares: leave `splits` out")
+        raise node.error("with `split_by: source` there are no shares: leave `splits` out")
     return Splits(by, tuple(shares), shares), shares
 
 
-def _canonicalize(setting: ConfigNode, version: int) -> Canonicalize | None:
+def _canonicalize(node: ConfigNode, version: int) -> Canonicalize | None:
     defaults = {"arguments": True} if version == 1 else {}
-    if isinstance(setting.value, Mapping):
-        return setting.with_value({**defaults, **setting.value}).read(Canonicalize)
-    return setting.with_value(defaults).read(Canonicalize) if setting.read(bool) else None
+    if isinstance(node.value, Mapping):
+        return node.with_value({**defaults, **node.value}).read(Canonicalize)
+    return node.with_value(defaults).read(Canonicalize) if node.read(bool) else None
 
 
 @dataclass(frozen=True)
@@ -244,29 +246,29 @@ class _Plugins:
     folder: Path
     code: dict[str, str]
 
-    def steps(self, setting: ConfigNode) -> tuple[tuple[Step, ...], list[Json]]:
+    def steps(self, node: ConfigNode) -> tuple[tuple[Step, ...], list[Json]]:
         """The steps, and their long form."""
-        named = [self.load(item, Step, STEPS) for item in setting.items()]
+        named = [self.load(item, Step, STEPS) for item in node.items()]
         return tuple(step for _, step in named), [{name: step} for name, step in named]
 
-    def load(self, setting: ConfigNode, base: type[T], ours: Mapping[str, type[T]]) -> tuple[str, T]:
+    def load(self, node: ConfigNode, base: type[T], ours: Mapping[str, type[T]]) -> tuple[str, T]:
         noun = base.__name__.lower()
-        if isinstance(given := setting.value, base):
+        if isinstance(given := node.value, base):
             names = (name for name, kind in ours.items() if kind is type(given))
             return next(names, f"{type(given).__module__}:{type(given).__qualname__}"), given
-        if isinstance(setting.value, str):
-            setting = setting.with_value({setting.value: None})
-        if not isinstance(setting.value, Mapping) or len(setting.value) != 1:
-            raise setting.error(f"a {noun} is a name, or `name: {{option: value}}`")
-        (name,) = setting.read(dict[str, Any])
+        if isinstance(node.value, str):
+            node = node.with_value({node.value: None})
+        if not isinstance(node.value, Mapping) or len(node.value) != 1:
+            raise node.error(f"a {noun} is a name, or `name: {{option: value}}`")
+        (name,) = node.read(dict[str, Any])
         if name not in ours and ":" not in name:
-            raise setting.error(f"unknown {noun} {name!r}. {suggest(name, ours)}")
+            raise node.error(f"unknown {noun} {name!r}. {suggest(name, ours)}")
         try:
             kind = ours.get(name) or load_object(name, self.folder, self.code)
         except CiprError as error:
-            raise setting.error(str(error)) from error
+            raise node.error(str(error)) from error
         if not (isinstance(kind, type) and issubclass(kind, base)):
             package = ".".join(base.__module__.split(".")[:2])
-            raise setting.error(f"{name} should be a subclass of {package}.{base.__name__}")
-        options = setting[name]
+            raise node.error(f"{name} should be a subclass of {package}.{base.__name__}")
+        options = node[name]
         return name, options.with_value({} if options.value is None else options.value).read(kind)

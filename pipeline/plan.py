@@ -26,12 +26,12 @@ from ..core.records import Call, Message, Origin, Sample, Tool
 from ..support.console import progress
 from ..support.storage import Storage
 from ..transforms import Context, perturb
+from .commit import SLICES
+from .filters import RecordFilter
 from .manifest import Manifest
-from .output import SLICES
 from .readers.containers.raw import Numbered, in_batches
 from .readers.inputs import Input
 from .readers.reader import FileReader
-from .selection import Selection
 
 SLICE_RECORDS = 8192
 SLICE_BYTES = 32 * 2**20
@@ -82,7 +82,7 @@ def make_plan(
     digests = array("Q")
     stored: list[Future[Slice]] = []
     with (
-        contextlib.closing(Selection(manifest)) as selection,
+        contextlib.closing(RecordFilter(manifest)) as selection,
         ThreadPoolExecutor(1) as storer,
         progress("Reading", None, "records") as advance,
     ):

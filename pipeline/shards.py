@@ -27,7 +27,7 @@ from ..core.sharing import Pool, shared, sharing
 from ..support.memory import few_collections
 from ..support.storage import Storage
 from ..transforms import Canonicalize, Context, perturb
-from .output import DONE, scratch
+from .commit import DONE, scratch
 from .plan import Plan, Slice
 from .readers.containers.raw import Numbered, RawRecord
 from .readers.reader import FileReader, ReaderFailed

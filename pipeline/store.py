@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import pyarrow as pa
@@ -18,11 +18,17 @@ from ..core.jsontext import Json
 from ..core.pairs import Pair
 from ..core.renaming import with_real_names
 from ..support.console import without_credentials
+from ..support.imports import require_package
 from ..support.storage import Storage, atomic_path, cache_folder, is_url, read_versioned, sha256
 from ..transforms import Canonicalize
 
+if TYPE_CHECKING:
+    import datasets
+    import polars
+
 FORMAT_VERSION = 2
 INDEX, CARD, REJECTS = "build.json", "README.md", "rejects.jsonl"
+REPEAT = "an exact repeat of an earlier record"
 SHARD_PATH = re.compile(r"^data/[\w-]+/\w+-\d{5,}-[0-9a-f]{12}\.parquet$")
 
 # JSON is stored as plain strings: no nested or JSON type comes back exact from every reader.
@@ -84,12 +90,47 @@ class Counts(Struct, frozen=True):
     filtered: dict[str, int] = {}  # left out on request, by the key of the manifest that asked
     skipped_in_prepare: dict[str, int] = {}  # in how many samples each of its steps could not apply
 
+    def sample_notes(self) -> dict[str, int]:
+        """What was irregular in the samples, whichever perturbation they then went through."""
+        skipped = {f"{step} skipped in `prepare`": n for step, n in self.skipped_in_prepare.items()}
+        return skipped | self.notes
+
 
 class Keys(Struct, frozen=True):
     """By these a later build knows what it need not do again."""
 
     configs: dict[str, str]
     rejects: str  # the hash of the file
+
+
+class RecordedSource(Struct):
+    path: str | list[str] | None = None
+    name: str | None = None
+    license: str | None = None
+    citation: str | None = None
+    synthetic: Any = None
+    tools: str | list[str] | None = None
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.synthetic not in (None, False)  # an empty map asks for the defaults
+
+
+class RecordedPerturbation(Struct):
+    steps: list[Json]
+
+
+class RecordedManifest(Struct):
+    """What is needed of the manifest in `build.json`. Parsing it as a real one would run the user's code."""
+
+    sources: list[RecordedSource]
+    prepare: list[Json]
+    perturbations: dict[str, RecordedPerturbation]
+    variants: int
+
+    def step_names(self, perturbation: str) -> list[str]:
+        steps = self.perturbations.get(perturbation, RecordedPerturbation([])).steps
+        return [name for step in steps for name in step]
 
 
 class BuildInfo(Struct, frozen=True, kw_only=True):
@@ -104,9 +145,20 @@ class BuildInfo(Struct, frozen=True, kw_only=True):
     shards: list[Shard]
     code: dict[str, str] = {}  # the text of the user's own files that the manifest names. It is never run.
     keys: Keys | None = None
-    card: str | None = (
-        None  # the hash of the card as it was written, by which an edit is known. From version 2.
-    )
+    card: str | None = None  # its hash as it was written, by which an edit is known. From version 2.
+
+    def recorded_manifest(self) -> RecordedManifest:
+        try:
+            return msgspec.convert(self.manifest, RecordedManifest)
+        except msgspec.ValidationError as error:
+            raise CiprError(f"the manifest in {INDEX} is damaged: {error}") from None
+
+    def own_skips(self, perturbation: str) -> dict[str, int]:
+        """In how many rows each of a perturbation's own steps could not apply."""
+        variants, in_prepare = self.recorded_manifest().variants, self.counts.skipped_in_prepare
+        skipped = self.configs[perturbation].skipped_steps
+        own = {step: rows - variants * in_prepare.get(step, 0) for step, rows in skipped.items()}
+        return {step: rows for step, rows in own.items() if rows}
 
 
 class Dataset:
@@ -151,6 +203,28 @@ class Dataset:
             advice = suggest(perturbation, self.info.configs)
             raise CiprError(f"{self} has no perturbation {perturbation!r}. {advice}")
         return self.info.configs[perturbation]
+
+    def to_arrow(self, perturbation: str | None = None, split: str | None = None) -> pa.Table:
+        """By default the first perturbation, and the split `train` or else the only one."""
+        perturbation = perturbation or next(iter(self.info.configs))
+        splits = self.config(perturbation).rows
+        return self.table(perturbation, split or (min(splits) if len(splits) == 1 else "train"))
+
+    def to_polars(self, perturbation: str | None = None, split: str | None = None) -> "polars.DataFrame":
+        """The rows of `to_arrow`."""
+        require_package("polars", "to_polars")
+        import polars
+
+        return polars.DataFrame(self.to_arrow(perturbation, split))
+
+    def to_hf(self, perturbation: str | None = None, split: str | None = None) -> "datasets.Dataset":
+        """The rows of `to_arrow`."""
+        require_package("datasets", "to_hf")
+        import datasets
+
+        # Given none, it would make a fingerprint by hashing all the rows.
+        fingerprint = hashlib.sha256(f"{self.hash} {perturbation} {split}".encode()).hexdigest()[:16]
+        return datasets.Dataset(self.to_arrow(perturbation, split), fingerprint=fingerprint)
 
     def table(self, perturbation: str, split: str) -> pa.Table:
         return pa.Table.from_batches(self._batches(perturbation, split), SCHEMA)

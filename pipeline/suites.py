@@ -58,30 +58,30 @@ SUITES: dict[str, list[Entry]] = {
 SUITES["all"] = SUITES["paper"] + SUITES["drift"] + SUITES["rewording"]
 
 
-def suite_perturbations(setting: ConfigNode) -> Iterator[tuple[str, ConfigNode]]:
+def suite_perturbations(node: ConfigNode) -> Iterator[tuple[str, ConfigNode]]:
     """The perturbations of one suite, a list of them, or a map from them to options for their steps."""
-    is_map = isinstance(setting.value, Mapping)
-    names = [setting.value] if isinstance(setting.value, str) else setting.read(dict if is_map else list[str])
+    is_map = isinstance(node.value, Mapping)
+    names = [node.value] if isinstance(node.value, str) else node.read(dict if is_map else list[str])
     for suite in names:
         if suite not in SUITES:
-            raise setting.error(f"unknown suite {suite!r}. {suggest(suite, SUITES)}")
-        given = _step_options(setting[suite], SUITES[suite]) if is_map else {}
+            raise node.error(f"unknown suite {suite!r}. {suggest(suite, SUITES)}")
+        given = _step_options(node[suite], SUITES[suite]) if is_map else {}
         for name, group, step, varied in SUITES[suite]:
             options = varied | given.get(step, {})
             yield (
                 name,
-                setting.with_value({"steps": [{step: options}], "group": group, "canonicalize": False}),
+                node.with_value({"steps": [{step: options}], "group": group, "canonicalize": False}),
             )
 
 
-def _step_options(setting: ConfigNode, entries: list[Entry]) -> dict[str, Json]:
+def _step_options(node: ConfigNode, entries: list[Entry]) -> dict[str, Json]:
     """They are checked here, so that an error has its line."""
-    given = {} if setting.value is None else setting.read(dict[str, Json])
+    given = {} if node.value is None else node.read(dict[str, Json])
     varied = {entry.step: entry.options for entry in entries}
     for step, options in given.items():
         if step not in varied:
-            raise setting[step].error(f"the suite has no such step. {suggest(step, varied)}")
+            raise node[step].error(f"the suite has no such step. {suggest(step, varied)}")
         if fixed := options.keys() & varied[step].keys():
-            raise setting[step][min(fixed)].error("the suite varies this option")
-        setting[step].with_value(varied[step] | options).read(STEPS[step])
+            raise node[step][min(fixed)].error("the suite varies this option")
+        node[step].with_value(varied[step] | options).read(STEPS[step])
     return given

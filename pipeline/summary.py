@@ -1,14 +1,80 @@
-"""What a build made, in words."""
+"""What became of a build's records: added up from its slices, checked, and put in words."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
+from ..core.errors import CiprError
+from ..core.jsontext import Json
 from ..support.console import counted
-from .recorded import recorded_manifest
-from .store import BuildInfo, Counts
+from .manifest import Perturbation
+from .plan import Scan
+from .readers.inputs import Input
+from .shards import ShardResult
+from .store import REPEAT, BuildInfo, Config, Counts, InputFile
 
-REPEAT = "an exact repeat of an earlier record"
-_MOST_LINES = 15
+_MOST_LINES, _MOST_EXAMPLES = 15, 10
+
+
+def count_records(scan: Scan, results: list[ShardResult], rejects: Iterable[Json]) -> Counts:
+    """`results` are those of any one perturbation."""
+    reasons = Counter(map(_kind, rejects))
+    filtered = _total({cause: n} for (_, cause), n in scan.filtered.items())
+    samples = sum(result.samples for result in results)
+    return Counts(
+        records=samples + reasons.total() + sum(filtered.values()),
+        samples=samples,
+        rejects=reasons.total(),
+        repeats=scan.repeats,
+        reject_reasons=_total([reasons]),
+        notes=_total(result.notes for result in results),
+        filtered=filtered,
+        skipped_in_prepare=_total(result.skipped_in_prepare for result in results),
+    )
+
+
+def describe_config(perturbation: Perturbation, results: list[ShardResult], splits: Iterable[str]) -> Config:
+    rows = _total({shard.split: shard.rows} for result in results for shard in result.shards)
+    by_split = {split: rows[split] for split in splits if split in rows}
+    skipped = _total(result.skipped_steps for result in results)
+    return Config(perturbation.group, perturbation.canonicalize, by_split, skipped)
+
+
+def describe_inputs(inputs: list[Input], scan: Scan) -> list[InputFile]:
+    records = scan.kept.copy()
+    for (index, _), filtered in scan.filtered.items():
+        records[index] += filtered
+    return [
+        InputFile(
+            file.reader.shown,
+            file.reader.name,
+            file.reader.format if file.file else "synthetic",
+            records[index],
+            file.file.sha256 if file.file else "",
+            {name: each.sha256 for name, each in file.companions.items()},
+        )
+        for index, file in enumerate(inputs)
+        if records[index]
+    ]
+
+
+def check_rejects(samples: int, rejected: int, rejects: Iterable[Json], max_share: float) -> None:
+    if rejected / (samples + rejected) > max_share:
+        advice = f" Mend them, or raise `max_rejects` from {max_share:g}." if samples else ""
+        raise CiprError(describe_rejects(samples, rejects, advice))
+
+
+def describe_rejects(samples: int, rejects: Iterable[Json], advice: str = "") -> str:
+    """How many there are of each kind, with an example."""
+    kinds, examples = Counter[str](), {}
+    for reject in rejects:
+        kinds[kind := _kind(reject)] += 1
+        if kind not in examples:
+            examples[kind] = f"{reject['file']}, record {reject['record']}: {reject['reason']}"
+    lines = [f"{kinds.total():,} of {samples + kinds.total():,} records are unusable.{advice}"]
+    lines += [f"  {n:,} like {examples[kind]}" for kind, n in _total([kinds]).items()][:_MOST_EXAMPLES]
+    return "\n".join(lines)
 
 
 def summary(info: BuildInfo, heading: str, scale: float = 1) -> Iterator[str]:
@@ -27,33 +93,30 @@ def summary(info: BuildInfo, heading: str, scale: float = 1) -> Iterator[str]:
     if scale != 1:
         yield f"Samples, rejects and rows are estimated from {counts.samples + counts.rejects:,} records."
     repeats = {REPEAT: counts.repeats} if counts.repeats else {}
-    yield from _tally("Rejected (see rejects.jsonl):", scaled(counts.reject_reasons))
-    yield from _tally("Kept, with:", scaled(sample_notes(counts)) | repeats)
+    yield from _listed("Rejected (see rejects.jsonl):", scaled(counts.reject_reasons))
+    yield from _listed("Kept, with:", scaled(counts.sample_notes()) | repeats)
     yield heading
     for name, config in info.configs.items():
         rows = scaled(config.rows)
         splits = ", ".join(f"{split} {n:,}" for split, n in rows.items())
-        skipped = "".join(f"; {step} skipped in {n:,}" for step, n in scaled(own_skips(info, name)).items())
+        skipped = "".join(f"; {step} skipped in {n:,}" for step, n in scaled(info.own_skips(name)).items())
         yield f"  {name}: {counted(sum(rows.values()), 'row')} ({splits}){skipped}"
 
 
-def sample_notes(counts: Counts) -> dict[str, int]:
-    """What was irregular in the samples, whichever perturbation they then went through."""
-    skipped = {f"{step} skipped in `prepare`": n for step, n in counts.skipped_in_prepare.items()}
-    return skipped | counts.notes
-
-
-def own_skips(info: BuildInfo, perturbation: str) -> dict[str, int]:
-    """In how many rows each of a perturbation's own steps could not apply."""
-    variants, in_prepare = recorded_manifest(info).variants, info.counts.skipped_in_prepare
-    skipped = info.configs[perturbation].skipped_steps
-    own = {step: rows - variants * in_prepare.get(step, 0) for step, rows in skipped.items()}
-    return {step: rows for step, rows in own.items() if rows}
-
-
-def _tally(heading: str, counts: dict[str, int]) -> Iterator[str]:
+def _listed(heading: str, counts: dict[str, int]) -> Iterator[str]:
     if counts:
         yield heading
         yield from (f"{n:9,}  {what}" for what, n in itertools.islice(counts.items(), _MOST_LINES))
         if rest := sum(itertools.islice(counts.values(), _MOST_LINES, None)):
             yield f"{rest:9,}  of other kinds"
+
+
+def _kind(reject: Json) -> str:
+    """Its reason, less the place in the record."""
+    return re.sub(r"\[\d+\]| \(byte \d+\)|:? line \d+.*| at ['\"].*", "", reject["reason"])
+
+
+def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The largest first."""
+    total = sum(map(Counter, counts), Counter[str]())
+    return dict(sorted(total.items(), key=lambda item: (-item[1], item[0])))

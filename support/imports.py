@@ -25,6 +25,11 @@ def require_extra(extra: str, purpose: str) -> None:
         raise CiprError(f"{purpose} needs more packages. Run: pip install 'cipr-toolkit[{extra}]'")
 
 
+def require_package(name: str, purpose: str) -> None:
+    if not importlib.util.find_spec(name):
+        raise CiprError(f"{purpose} needs {name}. Run: pip install {name}")
+
+
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
     """A `__getattr__` for `package`, given the module that defines each name."""
 

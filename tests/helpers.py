@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cipr.core import Pair, read_sample
 from cipr.pipeline import build
-from cipr.pipeline.output import OWNER
+from cipr.pipeline.commit import OWNER
 from cipr.transforms import AddTwins, Canonicalize, Context, Relabel, ShuffleArguments, ShuffleTools, perturb
 
 ROOT = Path(__file__).parent.parent

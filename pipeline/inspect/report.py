@@ -12,8 +12,7 @@ from ...core.pairs import Pair
 from ...core.records import Message, Sample
 from ...support.pages import message_text, render_page, tool_text
 from ...support.tables import Table
-from ..store import Dataset
-from ..summary import REPEAT, own_skips, sample_notes
+from ..store import REPEAT, Dataset
 from .leaks import WORD
 from .overlap import Overlap
 from .survey import Finding, SourceCounts, Survey
@@ -48,7 +47,7 @@ def report_page(dataset: Dataset, found: Survey) -> str:
     tallies = {
         "Rejected": counts.reject_reasons,
         "Filtered on request": counts.filtered,
-        "Kept, with": sample_notes(counts) | {REPEAT: counts.repeats},
+        "Kept, with": counts.sample_notes() | {REPEAT: counts.repeats},
     }
     tables = [
         Table.of("By source", map(_source, itertools.islice(found.sources.values(), _MOST_LINES))),
@@ -93,7 +92,7 @@ def _tally(title: str, numbers: Mapping[str, int]) -> Table:
 
 def _configs(dataset: Dataset) -> Iterator[dict[str, str]]:
     for name, config in dataset.info.configs.items():
-        skipped = ", ".join(f"{step} {n:,}" for step, n in own_skips(dataset.info, name).items())
+        skipped = ", ".join(f"{step} {n:,}" for step, n in dataset.info.own_skips(name).items())
         about = {"config": name, "held-out group": config.group or ""}
         about["names"] = "canonical" if config.canonicalize else "original"
         yield about | {f"in {split}": f"{n:,}" for split, n in config.rows.items()} | {"skipped": skipped}

@@ -11,7 +11,6 @@ from ...core.errors import CiprError
 from ...support.console import Advance, counted, logger, progress
 from ...support.storage import sha256
 from ...transforms import STEPS
-from ..recorded import recorded_manifest
 from ..store import INDEX, REJECTS, SCHEMA, Dataset, Shard
 from .invariants import Promises, check_row
 from .overlap import REQUEST, split_overlaps
@@ -99,7 +98,7 @@ def _miscounts(dataset: Dataset) -> Iterator[str]:
     stated = Counter({(name, split): n for name, c in info.configs.items() for split, n in c.rows.items()})
     for key in sorted(key for key in stated | stored if stated[key] != stored[key]):
         yield f"{'/'.join(key)} has {counted(stated[key], 'row')}, but its shards have {stored[key]:,}"
-    variants = recorded_manifest(info).variants
+    variants = info.recorded_manifest().variants
     for name, config in info.configs.items():
         if (rows := sum(config.rows.values())) != counts.samples * variants:
             yield f"{name} has {counted(rows, 'row')}, not {variants} for each of {counts.samples:,} samples"
@@ -127,7 +126,7 @@ def _check_shard(dataset: Dataset, shard: Shard, faults: Faults, advance: Advanc
 
 
 def _promises(dataset: Dataset, perturbation: str) -> Promises:
-    manifest = recorded_manifest(dataset.info)
+    manifest = dataset.info.recorded_manifest()
     return Promises(
         dataset.config(perturbation).canonicalize,
         keeps_names=not manifest.prepare,
@@ -138,7 +137,7 @@ def _promises(dataset: Dataset, perturbation: str) -> Promises:
 def _check_across_rows(dataset: Dataset, faults: Faults) -> None:
     first = rows_of(dataset, next(iter(dataset.info.configs)))
     with database() as connection:
-        connection.execute("set variable variants = ?", [recorded_manifest(dataset.info).variants])
+        connection.execute("set variable variants = ?", [dataset.info.recorded_manifest().variants])
         for name in dataset.info.configs:
             tables = f"with first as ({first}), pairs as not materialized ({rows_of(dataset, name)})"
             for rule, query in _ACROSS_ROWS.items():

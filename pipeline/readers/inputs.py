@@ -78,7 +78,7 @@ def find_inputs(manifest: Manifest) -> tuple[list[Input], dict[str, str]]:
     inputs: list[Input] = []
     skipped: dict[Path, tuple[str, str]] = {}
     for index, source in enumerate(manifest.sources):
-        catalog = load_catalog(source.tools, manifest.folder) if source.tools else ()
+        catalog = load_catalog(source.tools, manifest.folder_of(source.tools)) if source.tools else ()
         start = FileReader(index, "synthetic", "synthetic", "openai", source.split, catalog)
         patterns = [source.path] if isinstance(source.path, str) else source.path or []
         found = [file for pattern in patterns for file in _match(pattern, start, manifest, skipped)]
@@ -89,6 +89,10 @@ def find_inputs(manifest: Manifest) -> tuple[list[Input], dict[str, str]]:
     _check(inputs, manifest)
     used = {each.path.resolve() for file in inputs for each in file.watched()}
     return _named_apart(inputs), dict(why for path, why in skipped.items() if path not in used)
+
+
+def load_donors(manifest: Manifest) -> tuple[Tool, ...]:
+    return tuple(tool for path in manifest.donors for tool in load_catalog(path, manifest.folder_of(path)))
 
 
 def load_catalog(written: str, folder: Path) -> tuple[Tool, ...]:
@@ -122,7 +126,7 @@ def _check(inputs: list[Input], manifest: Manifest) -> None:
 def _match(
     written: str, start: FileReader, manifest: Manifest, skipped: dict[Path, tuple[str, str]]
 ) -> list[Input]:
-    place, pattern = locate(written, manifest.folder)
+    place, pattern = locate(written, manifest.folder_of(written))
     source, inputs, first_skipped = manifest.sources[start.source], [], ""
     files = list(data_files(place, pattern))
     exported = exports_among(place, pattern, [file.name for file in files])

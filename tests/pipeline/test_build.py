@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from cipr.core import CiprError, Pair
 from cipr.pipeline import Dataset, build, cli, plan
-from cipr.pipeline.output import staging
+from cipr.pipeline.commit import staging
 from cipr.support.storage import Storage
 from cipr.transforms import Relabel, Step
 from helpers import (

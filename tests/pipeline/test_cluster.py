@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from moto.server import ThreadedMotoServer
 
 from cipr.core import CiprError
-from cipr.pipeline import Dataset, build, cli, locks, plan
-from cipr.pipeline.output import OWNER, staging
+from cipr.pipeline import Dataset, build, cli, commit, plan
+from cipr.pipeline.commit import OWNER, staging
 from cipr.support.storage import Storage
 from helpers import all_rows, contents
 from stopping import RECORDS, SLICE, STEP, Job
@@ -105,7 +105,7 @@ def test_a_killed_build_on_s3_continues_once_its_lease_has_run_out(job, s3, monk
     process.kill()
     process.communicate()
     job.release(), job.built()
-    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(commit, "BEAT_SECONDS", 0.1)
 
     dataset = build(job.manifest, job.url, reuse=True)
 
@@ -116,7 +116,7 @@ def test_a_killed_build_on_s3_continues_once_its_lease_has_run_out(job, s3, monk
 
 
 def test_two_builds_cannot_share_a_url(job, monkeypatch):
-    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(commit, "BEAT_SECONDS", 0.5)
     with staging(Storage(job.url)), pytest.raises(CiprError, match="another build"):
         build(job.manifest, job.url)
     with pytest.raises(CiprError, match="not a built dataset"):

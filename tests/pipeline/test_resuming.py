@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from cipr.core import CiprError, Pair, read_sample
-from cipr.pipeline import Dataset, build, keys, plan, writer
+from cipr.pipeline import Dataset, build, fingerprints, plan, writer
 from cipr.support import console
 from cipr.transforms import Canonicalize, Step, canonical
 from helpers import (
@@ -138,7 +138,7 @@ def test_nothing_stale_is_reused(job, monkeypatch, change, is_finished):
         "import": lambda: edit(job.folder / "wording.py", "'a'", "'b'"),
         "option": lambda: edit(job.manifest, "add_twins", "{add_twins: {max: 1}}"),
         "seed": lambda: job.write("seed: 1\n"),
-        "release": lambda: monkeypatch.setattr(keys, "release", lambda: "another"),
+        "release": lambda: monkeypatch.setattr(fingerprints, "release", lambda: "another"),
     }[change]()
     build(job.manifest, job.out, reuse=True)
     assert job.built() == ALL

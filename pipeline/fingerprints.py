@@ -8,7 +8,7 @@ import importlib.util
 import sys
 import sysconfig
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, enc_hook=str)).hexdigest()[:32]
 
 
-def listed(tools: Iterable[Tool]) -> list[object]:
+def _listed(tools: Iterable[Tool]) -> list[object]:
     return [(tool.name, tool.description, tool.parameters) for tool in tools]
 
 
@@ -56,7 +56,7 @@ def plan_key(
         ],
         [written[key] for key in ("seed", "splits", "split_by", "prepare", "variants")],
         _code(_shared_plugins(manifest)),
-        [list(map(_identity, inputs)), options, listed(donor_catalog), limit],
+        [list(map(_identity, inputs)), options, _listed(donor_catalog), limit],
     )
 
 
@@ -65,6 +65,14 @@ def config_key(manifest: Manifest, plan: str, name: str) -> str:
     return digest(
         plan, name, written["steps"], written["canonicalize"], _code(manifest.perturbations[name].steps)
     )
+
+
+def slice_keys(
+    configs: Mapping[str, str], donors: Mapping[str, Iterable[Tool]], slices: Iterable[object]
+) -> list[dict[str, str]]:
+    """For each slice, the key of each perturbation's work on it."""
+    lent = digest({split: _listed(tools) for split, tools in donors.items()})
+    return [{name: digest(key, lent, part) for name, key in configs.items()} for part in slices]
 
 
 def runs_own_code(manifest: Manifest, name: str) -> bool:
@@ -81,9 +89,9 @@ def _own_classes(plugins: Iterable[object]) -> list[type]:
 
 
 def _identity(file: Input) -> list[object]:
-    reading = file.reader
+    reader = file.reader
     hashes = [(str(watched.name), watched.sha256) for watched in file.watched()]
-    return [reading.shown, reading.name, reading.format, reading.split, listed(reading.catalog), *hashes]
+    return [reader.shown, reader.name, reader.format, reader.split, _listed(reader.catalog), *hashes]
 
 
 def _code(plugins: Iterable[object]) -> list[str]:
