@@ -2,7 +2,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := $(CURDIR)/.venv/bin
-PACKAGES := core transforms support pipeline serving trainer evaluator
+PACKAGES := core transforms support pipeline serving policy trainer evaluator
 INSTALLED := .venv/.installed
 
 .PHONY: install demo study test lint

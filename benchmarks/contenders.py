@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from cipr.policy import engine
+from cipr.policy.tokens import Tokens, Turn
 from cipr.trainer import Policy, Recipe, Rollout, Sampling, action_distribution, train
-from cipr.trainer.encoding import Turn
-from cipr.trainer.preparation import prepare
-from cipr.trainer.processes import Processes
-from cipr.trainer.sampling import SAMPLERS
-from cipr.trainer.vocabulary import Tokens
+from cipr.trainer.distributed import Distributed
+from cipr.trainer.plan import prepare
 
 Figures = dict[str, Any]
-_UNUSED_TOKEN = 3
+_UNUSED_TOKEN = 3  # as the stop token: both trainers then generate all that they may, and do the same work
 
 
 def ours(recipe: Recipe) -> Figures:
@@ -32,17 +31,14 @@ def ours(recipe: Recipe) -> Figures:
     return {"seconds": [step["seconds"] for step in steps], "tokens": [step["tokens"] for step in steps]}
 
 
-def _to_the_limit(sampler: str) -> Callable[..., Any]:
-    """Both trainers generate every token that they may, and so do the same work."""
-
-    def sample(policy: Policy, prompts: Sequence[tuple[Tokens, int]], sampling: Sampling) -> Any:
-        policy.stop_tokens = [_UNUSED_TOKEN]
-        return SAMPLERS[sampler](policy, prompts, sampling)
-
-    return sample
+def batched(policy: Policy, prompts: Sequence[engine.Prompt], sampling: Sampling) -> list[list[Tokens]]:
+    policy.stop_tokens = [_UNUSED_TOKEN]
+    return [[each.tokens for each in own] for own in engine.LocalEngine(policy).generate(prompts, sampling)]
 
 
-batched, continuous = map(_to_the_limit, ("batched", "continuous"))
+def continuous(policy: Policy, prompts: Sequence[engine.Prompt], sampling: Sampling) -> list[list[Tokens]]:
+    policy.stop_tokens = [_UNUSED_TOKEN]
+    return engine.continuous(policy, prompts, sampling)
 
 
 def reward(rollout: Rollout) -> float:
@@ -69,12 +65,10 @@ def _finish() -> None:
 
 def _turns(recipe: Recipe) -> list[Turn]:
     """What our trainer would train on, in its order."""
-    prepared = prepare(recipe, Processes())
-    batches = itertools.islice(
-        prepared.training.batches(prepared.plan.batch_size, recipe.seed), recipe.max_steps
-    )
+    setup = prepare(recipe, Distributed())
+    batches = itertools.islice(setup.training.batches(setup.plan.batch_size, recipe.seed), recipe.max_steps)
     sides = (side for batch in batches for pair in batch for side in recipe.sides(pair))
-    return [turn for side in sides for turn in prepared.encoder.encode(side, decisions=False)]
+    return [turn for side in sides for turn in setup.encoder.encode(side, decisions=False)]
 
 
 def _trl_settings(recipe: Recipe) -> Figures:
@@ -143,11 +137,11 @@ def trl_grpo(recipe: Recipe, one_by_one: bool = False) -> Figures:
 @torch.no_grad()
 def readout(recipe: Recipe) -> Figures:
     """One pass for all the tools, against a plain pass for each up to the end of its name."""
-    model = AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32).to(Processes().device)
+    model = AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32).to(Distributed().device)
     policy = Policy(
         model, AutoTokenizer.from_pretrained(recipe.model), "hermes", bf16=recipe.precision == "bf16"
     )
-    sides = (pair.perturbed for pair in prepare(recipe, Processes()).training)
+    sides = (pair.perturbed for pair in prepare(recipe, Distributed()).training)
     figures: Figures = {"seconds": [], "plain_seconds": []}
     for side in itertools.islice((side for side in sides if len(side.tools) == 8), recipe.max_steps):
         started = time.perf_counter()

@@ -6,18 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..core.errors import CiprError
+from ..policy.engine import LocalEngine, Sampling
+from ..policy.model import Policy, context_length, load_model, load_tokenizer, uses_bf16
+from ..policy.rendering import Renderer
+from ..policy.scoring import ActionDistribution, ScoreRequest
+from ..policy.tokens import Encoder, Tokens, Turn
 from ..support.console import logger
-from ..trainer.actions import ActionDistribution
-from ..trainer.encoding import Encoder, Turn
-from ..trainer.policy import Policy, uses_bf16
-from ..trainer.pretrained import context_length, load
-from ..trainer.prompts import Prompter
-from ..trainer.reading import Readable
-from ..trainer.sampling import Sampling, batched
-from ..trainer.vocabulary import Tokens
 from .clients import Choice, EvalResponse, GenerationSettings
 from .requests import EvalRequest
 
@@ -42,13 +39,13 @@ class _Prompt(NamedTuple):
 class LocalClient:
     def __init__(self, asking: GenerationSettings, batch_size: int) -> None:
         self._asking, self._batch_size = asking, batch_size
-        self._tokenizer = load(AutoTokenizer, asking.model)
+        self._tokenizer = load_tokenizer(asking.model)
         self._context = context_length(asking.model)
-        self._prompter = Prompter(self._tokenizer, asking.notation, bool(asking.thinking))
-        self._encoder = Encoder(self._prompter)
+        self._renderer = Renderer(self._tokenizer, asking.notation, bool(asking.thinking))
+        self._encoder = Encoder(self._renderer)
         if asking.mode == "generate":
-            self._prompter.check_parsable()
-        logger.info(f"Notation: {self._prompter}.")
+            self._renderer.check_parsable()
+        logger.info(f"Notation: {self._renderer}.")
 
     def answer(self, requests: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
         waiting = iter(requests)
@@ -63,7 +60,7 @@ class LocalClient:
         """Loaded on first use: a finished run needs no weights."""
         asking = self._asking
         dtype = torch.bfloat16 if asking.precision == "bf16" else torch.float32
-        model = load(AutoModelForCausalLM, asking.model, dtype=dtype).to(_device()).eval()
+        model = load_model(asking.model, dtype).to(_device()).eval()
         if asking.mode == "choice" and dtype != torch.float32:
             _keep_logits_in_float32(model)
         return Policy(model, self._tokenizer, asking.notation, bool(asking.thinking))
@@ -101,26 +98,25 @@ class LocalClient:
 
     @torch.no_grad()
     def _choose(self, batch: list[_Prompt]) -> Iterator[EvalResponse]:
-        items = [Readable(prompt.request.shown, prompt.decisions) for prompt in batch]
-        for prompt, (reading,) in zip(batch, self._policy.read_all(items), strict=True):
-            assert reading.actions
-            yield _chosen(reading.actions, len(prompt.tokens))
+        items = [ScoreRequest(prompt.request.shown, prompt.decisions) for prompt in batch]
+        for prompt, (scores,) in zip(batch, self._policy.score(items), strict=True):
+            assert scores.actions
+            yield _chosen(scores.actions, len(prompt.tokens))
 
-    @torch.no_grad()
     def _generate(self, batch: list[_Prompt]) -> Iterator[EvalResponse]:
         """Each request has its own seed, so that its reply does not depend on its batch."""
         policy, asking, room = self._policy, self._asking, batch[0].room
         seeded = [(prompt.tokens, int(prompt.request.key[:8], 16) ^ (asking.seed or 0)) for prompt in batch]
         whole_batch = len(batch) * (len(batch[-1].tokens) + room)
-        responses = batched(policy, seeded, Sampling(1, room, asking.temperature, whole_batch))
+        responses = LocalEngine(policy).generate(seeded, Sampling(1, room, asking.temperature, whole_batch))
         for (request, tokens, *_), (response,) in zip(batch, responses, strict=True):
-            new = [token for token in response if token not in policy.stop_tokens]
+            new = list(response.content)
             text = self._tokenizer.decode(new, clean_up_tokenization_spaces=False)
             yield EvalResponse.parsed(
                 text,
-                functools.partial(self._prompter.parse, text, request.shown.tools),
+                functools.partial(self._renderer.parse, text, request.shown.tools),
                 request,
-                cut_off=len(new) == room,
+                cut_off=response.finish_reason == "length",
                 prompt_tokens=len(tokens),
                 output_tokens=len(new),
             )

@@ -166,7 +166,7 @@ def prepare(
         respondent = EndpointClient(settings.endpoint, key, extra_body, asking, settings)
         logger.info(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
     else:
-        from ..trainer.pretrained import identify
+        from ..policy.model import identify
         from .local import LocalClient, choose_precision
 
         # Under `auto`, a run goes on in its own precision, whatever this machine would take.
@@ -228,7 +228,7 @@ def _model_info(settings: Evaluation, is_local: bool) -> ModelInfo | None:
     if settings.model_dir:
         return ModelInfo.require(settings.model_dir)
     if is_local:
-        from ..trainer.pretrained import model_info
+        from ..policy.model import model_info
 
         return model_info(settings.model)
     return ModelInfo.read(Path(settings.model))  # servers often know a model by its folder

@@ -23,7 +23,7 @@ from .requests import EvalRequest
 from .store import RESULTS
 
 if TYPE_CHECKING:
-    from ..trainer import ActionDistribution
+    from ..policy.scoring import ActionDistribution
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _judge_choice(question: EvalRequest, output: EvalResponse, choice: Choice) -
     require_extra("train", "--mode choice")
     import torch
 
-    from ..trainer.actions import fold
+    from ..policy.scoring import fold
 
     shown = question.with_roles
     actions = fold(shown, torch.tensor(choice.gate), torch.tensor(choice.names))
@@ -220,7 +220,7 @@ def compared(result: Result, after: Verdict, baseline: str, before: Verdict) -> 
     same_tool = after.tools is not None and after.tools == before.tools
     same_arguments, kl = same_tool and after.arguments == before.arguments, None
     if after.actions and before.actions:
-        from ..trainer.losses import consistency_kl
+        from ..policy.scoring import consistency_kl
 
         kl = consistency_kl(after.actions, before.actions).item()
     return msgspec.structs.replace(

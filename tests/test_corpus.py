@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from cipr.core import NOTATIONS, Pair
 from cipr.pipeline import build
 from cipr.pipeline.inspect.validation import check_dataset
-from cipr.trainer.encoding import Encoder
-from cipr.trainer.prompts import Prompter
+from cipr.policy.rendering import Renderer
+from cipr.policy.tokens import Encoder
 from helpers import ROOT, all_rows, read_jsonl
 
 
@@ -142,7 +142,7 @@ def test_a_folder_of_real_data_builds_by_its_path_alone(corpus, tmp_path, folder
 def test_with_a_real_tokenizer_the_trained_tokens_follow_the_readout(bfcl, notation):
     """Otherwise training would raise a probability other than the one that is read."""
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    encoder = Encoder(Prompter(tokenizer, notation))
+    encoder = Encoder(Renderer(tokenizer, notation))
     for row in random.Random(0).sample(all_rows(bfcl), 40):
         side = Pair.from_row(row).perturbed
         (turn,) = encoder.encode(side, decisions=True)

@@ -13,8 +13,8 @@ from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
 from cipr.pipeline.export.publishing.contents import write_descriptions
 from cipr.support.model_info import ModelInfo, TrainedSamples
-from cipr.trainer import Recipe, resuming, train
-from cipr.trainer.ledger import Ledger
+from cipr.trainer import Recipe, checkpoints, train
+from cipr.trainer.output import Ledger
 from cipr.transforms import Canonicalize
 from helpers import ROOT, all_rows, line, read_jsonl
 
@@ -100,7 +100,7 @@ def test_checkpoint(tmp_path, monkeypatch, version):
     recipe = stored["recipe"]
     tiny.save(recipe["model"])
     # The base model's files hold the version of transformers.
-    monkeypatch.setattr(resuming, "identify", lambda _: stored.get("weights"))
+    monkeypatch.setattr(checkpoints, "identify", lambda _: stored.get("weights"))
     train(Recipe(**recipe | {"data": str(STORED / "dataset-v1"), "resume": True}))
     assert [each["step"] for each in read_jsonl(tmp_path / "run/metrics.jsonl")] == [2]
     assert ModelInfo.read(tmp_path / "run").recipe["drop_long"] == (version == 1)

@@ -25,30 +25,32 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # in torch's
 
 @click.command(cls=Command, params=flags_for(Recipe))
 @click.argument("recipe_file", metavar="[RECIPE.yaml]", required=False, type=PATH)
-@option("--dry-run", is_flag=True, help="Show a rendered pair and the lengths, and load no weights.")
+@option(
+    "--dry-run", "is_dry", is_flag=True, help="Show a rendered pair and the lengths, and load no weights."
+)
 @json_option
 @version_option
-def main(recipe_file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
+def main(recipe_file: Path | None, is_dry: bool, as_json: bool, **flags: Any) -> None:
     """Train a model on pairs of interfaces. Settings may also be keys of a recipe, which flags override."""
     recipe = load_recipe(recipe_file, given_flags(flags))
     require_extra("train", "training")
 
     from transformers.utils import logging
 
+    from .distributed import Distributed
+    from .dry_run import dry_run
     from .loop import train
-    from .preview import preview
-    from .processes import Processes
 
     logging.disable_progress_bar()
     try:
-        result = preview(recipe) if dry_run else train(recipe)
+        result = dry_run(recipe) if is_dry else train(recipe)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise CiprError(f"ran out of memory. {_memory_advice(recipe)}") from None
-    processes = Processes()
-    processes.close()
-    if processes.is_main:
+    distributed = Distributed()
+    distributed.close()
+    if distributed.is_main:
         print_result(result, as_json)
 
 

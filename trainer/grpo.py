@@ -1,143 +1,217 @@
-"""Group Relative Policy Optimization (Shao et al., arXiv 2402.03300), with CIPR's two KL terms."""
+"""Group Relative Policy Optimization (Shao et al., arXiv 2402.03300), with CIPR's two KL terms.
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+L = Σ (surrogate - entropy_weight · H + reference_weight · KL_ref) / tokens
+    + rollout_weight · mean over prompts of D(mean perturbed rollout ‖ mean canonical rollout)
+    + rescoring_weight · mean over canonical rollouts of D(that rollout, relabelled ‖ itself)
+"""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from ..core.jsontext import Json
 from ..core.pairs import Pair
-from .consistency import Consistency, Terms
-from .groups import Group, Task, roll_out, seeded, tasks_of
-from .learner import Learner
-from .losses import Divergence, clipped_surrogate, reference_kl
-from .policy import Policy
-from .reading import Reading
-from .rewards import Reward
-from .rollouts import FLAWS
-from .sampling import Sampler, Sampling
-from .work import Metrics, Update, Work, micro_batches
+from ..core.records import Sample
+from ..policy.engine import Engine, Sampling
+from ..policy.model import Policy
+from ..policy.scoring import (
+    Divergence,
+    ScoreRequest,
+    Scores,
+    actions_of,
+    average,
+    consistency_kl,
+    micro_batches,
+)
+from ..policy.tokens import trained_turns
+from ..transforms import Context, Relabel, perturb
+from .learner import Learner, LossItem, Metrics, Minibatch
+from .losses import clipped_surrogate, reference_kl
+from .rollouts import FLAWS, Group, Reward, derive_seed, last_decisions
+
+GroupPair = list[Group]  # one reference turn: its canonical group, and its perturbed one if that is trained
+
+_RELABEL_TRIES = 8
 
 
-@dataclass(frozen=True)
 class Grpo:
     """A step samples for the whole batch, and then updates once for each minibatch."""
 
-    learner: Learner
-    divergence: Divergence
-    reward: Reward
-    sampler: Sampler
-    log: Callable[[Json], None]
+    def __init__(
+        self,
+        learner: Learner,
+        divergence: Divergence,
+        reward: Reward,
+        engine: Engine,
+        log: Callable[[Json], None],
+    ) -> None:
+        self.learner, self.divergence, self.reward, self.engine, self.log = (
+            learner,
+            divergence,
+            reward,
+            engine,
+            log,
+        )
+        self.recipe, self.policy, self.distributed = learner.recipe, learner.policy, learner.distributed
+        self.rescores = self.recipe.method == "cipr" and self.recipe.rescoring > 0
+        self.compares = self.recipe.method == "cipr" and self.recipe.rollout_weight > 0
 
-    def updates(self, batch: Sequence[Pair], step: int) -> Iterator[Update]:
-        recipe, policy, processes = self.learner.recipe, self.learner.policy, self.learner.processes
-        numbered, size = list(enumerate(batch)), recipe.minibatch_size or len(batch)
-        minibatches = [
-            [
-                task
-                for number, pair in processes.share(numbered[start : start + size])
-                for task in tasks_of(pair, policy, recipe, seeded(recipe.seed, step, number))
-            ]
+    def minibatches(self, batch: Sequence[Pair], step: int) -> Iterator[Minibatch]:
+        recipe, numbered = self.recipe, list(enumerate(batch))
+        size = recipe.minibatch_size or len(batch)
+        parts = [
+            list(self._groups(self.distributed.shard(numbered[start : start + size]), step))
             for start in range(0, len(batch), size)
         ]
-        with processes.inference(policy.model):
-            self._sample(minibatches)
+        with self.distributed.inference(self.policy.model):
+            self._roll_out(parts)
+        everything = list(chain(*parts))
+        for groups in everything[: recipe.log_rollouts]:
+            for group, side in zip(groups, ("canonical", "perturbed"), strict=False):
+                prompt = self.policy.tokenizer.decode(list(group.prompt))
+                self.log({"step": step, "side": side, "prompt": prompt} | group.described())
 
-        consistency = Consistency(recipe, policy, processes, self.divergence, 1 / len(minibatches))
-        terms = [consistency.terms(tasks) for tasks in minibatches]
-        metrics = self._outcomes(list(itertools.chain(*minibatches)))
-        for task in list(itertools.chain(*minibatches))[: recipe.log_rollouts]:
-            for group, side in zip(task, ("canonical", "perturbed"), strict=False):
-                self.log(
-                    {"step": step, "side": side, "prompt": policy.tokenizer.decode(list(group.prompt))}
-                    | group.described()
-                )
-
-        for tasks, own in zip(minibatches, terms, strict=True):
-            tokens = processes.total(
-                {"tokens": sum(len(r) for task in tasks for g in task for r in g.responses)}
-            )
-            works = [
-                work
-                for task, extra in zip(tasks, own, strict=True)
-                for work in self._works(task, extra, tokens["tokens"], 1 / len(minibatches))
-            ]
-            yield Update(
-                works, metrics | consistency.zeros(), recipe.temperature, entropy=recipe.entropy_weight > 0
-            )
+        metrics = self._outcomes(everything)
+        for part in parts:
+            items = list(self._items(part, share=1 / len(parts)))
+            yield Minibatch(items, metrics, recipe.temperature, entropy=recipe.entropy_weight > 0)
             metrics = {}
 
-    def _sample(self, minibatches: list[list[Task]]) -> None:
-        recipe, policy = self.learner.recipe, self.learner.policy
-        first, *later = ([group for task in tasks for group in task] for tasks in minibatches)
-        groups = list(itertools.chain(first, *later))
+    def _groups(self, numbered: Iterable[tuple[int, Pair]], step: int) -> Iterator[GroupPair]:
+        prompt = self.policy.encoder.prompt
+        for number, pair in numbered:
+            seed = derive_seed(self.recipe.seed, step, number)
+            for turn in range(len(trained_turns(pair.canonical))):
+                yield [
+                    Group(side, turn, derive_seed(seed, turn, n), prompt(side, side.reference_index(turn)))
+                    for n, side in enumerate(self.recipe.sides(pair))
+                ]
+
+    def _roll_out(self, parts: list[list[GroupPair]]) -> None:
+        recipe, groups = self.recipe, list(chain(*chain(*parts)))
         sampling = Sampling(
             recipe.group_size, recipe.max_new_tokens, recipe.temperature, recipe.sampling_tokens
         )
-        roll_out(groups, policy, self.sampler, sampling, self.reward)
-        # The first update is made to the very policy that sampled, so it needs no pass of its own.
-        for group, log_probs in self._read(policy, groups[len(first) :]):
-            group.when_sampled = log_probs
+        self.engine.update_weights(self.policy.model)
+        generated = self.engine.generate([(group.prompt, group.seed) for group in groups], sampling)
+        for group, completions in zip(groups, generated, strict=True):
+            group.fill(self.policy, completions, self.reward)
+        for pair in chain(*parts):
+            for group in pair[: 2 if self.compares else int(self.rescores)]:
+                group.find_decisions(self.policy)
+
+        # These are our own, since another engine's numerics would differ. The first update is made to the
+        # very policy that sampled, so it needs none.
+        for group, log_probs in self._log_probs(self.policy, list(chain(*chain(*parts[1:])))):
+            group.old_log_probs = log_probs
         if recipe.reference_weight:
             with self.learner.reference() as reference:
-                for group, log_probs in self._read(reference, groups):
-                    group.in_reference = log_probs
+                for group, log_probs in self._log_probs(reference, groups):
+                    group.ref_log_probs = log_probs
 
-    def _read(self, policy: Policy, groups: list[Group]) -> Iterator[tuple[Group, Tensor]]:
-        batches = micro_batches([group.readable() for group in groups], self.learner.micro_batch_tokens)
-        read = (each for batch in batches for each in policy.read_all(batch, self.learner.recipe.temperature))
-        return zip(
-            groups, (torch.cat([reading.log_probs for reading in readings]) for readings in read), strict=True
-        )
+    def _log_probs(self, policy: Policy, groups: list[Group]) -> Iterator[tuple[Group, Tensor]]:
+        requests = [ScoreRequest(group.sample, group.responses) for group in groups]
+        batches = micro_batches(requests, self.learner.micro_batch_tokens)
+        scored = chain.from_iterable(policy.score(batch, self.recipe.temperature) for batch in batches)
+        return zip(groups, (torch.cat([each.log_probs for each in scores]) for scores in scored), strict=True)
 
-    def _works(self, task: Task, terms: Terms, tokens: float, share: float) -> Iterator[Work]:
-        """A group's decisions are read in the same tree as its responses, to share their prompt."""
-        for group, rider in itertools.zip_longest(task, terms.riders):
+    def _items(self, part: list[GroupPair], share: float) -> Iterator[LossItem]:
+        """`share` is this minibatch's in the step's means. A group's items follow it, to share its tree."""
+        tokens = sum(self.distributed.all_gather(sum(group.tokens for group in chain(*part))))
+        # The KL terms take those with the lowest seeds, however they are spread over the processes.
+        rescorable = (pair[0] for pair in part if self.rescores and pair[0].sample.tools)
+        seeds = [derive_seed(group.seed, number) for group in rescorable for number in group.decisions]
+        rescored = self._lowest(seeds, self.recipe.rescoring_sample)
+        seeds = [pair[0].seed for pair in part if self.compares and all(group.decisions for group in pair)]
+        compared = self._lowest(seeds, self.recipe.rollout_sample)
 
-            def score(
-                readings: list[Reading], group: Group = group, rider: Work | None = rider
-            ) -> tuple[Tensor, Metrics]:
-                count = len(group.responses)
-                loss, metrics = self._policy_loss(group, readings[:count], tokens)
-                metrics = {name: share * value for name, value in metrics.items()}
-                if rider:
-                    more, its_metrics = rider.score(readings[count:])
-                    loss, metrics = loss + more, metrics | its_metrics
-                return loss, metrics
+        def policy_item(group: Group) -> LossItem:
+            return LossItem(group.sample, group.responses, partial(self._policy_loss, group, tokens, share))
 
-            yield Work(group.sample, [*group.readable().turns, *(rider.turns if rider else ())], score)
-        yield from terms.others
+        for canonical, *others in part:
+            own = [
+                number for number in canonical.decisions if derive_seed(canonical.seed, number) in rescored
+            ]
+            numbers = list(canonical.decisions) if canonical.seed in compared else own
+            target = LossItem(canonical.sample, [canonical.decisions[number] for number in numbers])
+            yield policy_item(canonical)
+            if numbers:
+                yield target
+            for perturbed in others:
+                yield policy_item(perturbed)
+                if canonical.seed in compared:
+                    loss = partial(self._rollout_kl, len(compared), share)
+                    yield LossItem(perturbed.sample, list(perturbed.decisions.values()), loss, target)
+            if own:
+                sides = [self._relabelled(canonical, number) for number in own]
+                loss = partial(self._rescoring_kl, list(map(numbers.index, own)), len(rescored), share)
+                yield LossItem(sides[0], [last_decisions(self.policy, side) for side in sides], loss, target)
 
-    def _policy_loss(self, group: Group, readings: list[Reading], tokens: float) -> tuple[Tensor, Metrics]:
-        recipe, log_probs = self.learner.recipe, torch.cat([reading.log_probs for reading in readings])
+    def _policy_loss(
+        self, group: Group, tokens: int, share: float, scores: list[Scores], _: list[Scores]
+    ) -> tuple[Tensor, Metrics]:
+        recipe, log_probs = self.recipe, torch.cat([each.log_probs for each in scores])
         advantages = [
-            a for a, response in zip(group.advantages, group.responses, strict=True) for _ in response
+            a for a, turn in zip(group.advantages, group.responses, strict=True) for _ in turn.completion
         ]
-        old = log_probs.detach() if group.when_sampled is None else group.when_sampled
+        old = log_probs.detach() if group.old_log_probs is None else group.old_log_probs
         losses, clipped = clipped_surrogate(log_probs, old, log_probs.new_tensor(advantages), recipe.clip)
-        weighted = {"policy_loss": (1.0, losses), "clipped": (0.0, clipped.float())}
-        if entropies := [reading.entropy for reading in readings if reading.entropy is not None]:
-            weighted["entropy"] = -recipe.entropy_weight, torch.cat(entropies)
-        if group.in_reference is not None:
-            weighted["reference_kl"] = recipe.reference_weight, reference_kl(log_probs, group.in_reference)
-        loss = torch.stack([weight * values.sum() for weight, values in weighted.values()]).sum() / tokens
-        return loss, {name: values.sum().item() / tokens for name, (_, values) in weighted.items()}
+        terms = {"policy_loss": (1.0, losses), "clipped": (0.0, clipped.float())}
+        if entropies := [each.entropy for each in scores if each.entropy is not None]:
+            terms["entropy"] = -recipe.entropy_weight, torch.cat(entropies)
+        if group.ref_log_probs is not None:
+            terms["reference_kl"] = recipe.reference_weight, reference_kl(log_probs, group.ref_log_probs)
+        loss = torch.stack([weight * values.sum() for weight, values in terms.values()]).sum() / tokens
+        return loss, {name: share * (values.sum().item() / tokens) for name, (_, values) in terms.items()}
 
-    def _outcomes(self, tasks: list[Task]) -> Metrics:
+    def _rollout_kl(
+        self, prompts: int, share: float, scores: list[Scores], target: list[Scores]
+    ) -> tuple[Tensor, Metrics]:
+        perturbed, canonical = average(actions_of(scores)), average(actions_of(target))
+        kl = consistency_kl(perturbed, canonical, self.divergence) / prompts
+        means = {"rollout_kl": share * kl.item(), "twin_mass": share * (perturbed.twin_mass.item() / prompts)}
+        return self.recipe.rollout_weight * kl, means | {"compared_prompts": 1}
+
+    def _rescoring_kl(
+        self, rows: list[int], rollouts: int, share: float, scores: list[Scores], target: list[Scores]
+    ) -> tuple[Tensor, Metrics]:
+        pairs = zip(actions_of(scores), actions_of([target[row] for row in rows]), strict=True)
+        kl = torch.stack([consistency_kl(*pair, self.divergence) for pair in pairs]).sum() / rollouts
+        return self.recipe.rescoring * kl, {"rescoring_kl": share * kl.item(), "rescored_rollouts": len(rows)}
+
+    def _relabelled(self, group: Group, number: int) -> Sample:
+        """Only the labels change. A group's rollouts get the same new ones, and so still share a prompt."""
+        sample, context = group.rollouts[number].as_sample(), Context(random.Random(group.seed))
+        for _ in range(_RELABEL_TRIES):
+            changed, skipped = perturb(sample, [Relabel(arguments=self.recipe.rescore_arguments)], context)
+            if not skipped and changed.tools != sample.tools:
+                break
+        return changed
+
+    def _lowest(self, seeds: list[int], count: int) -> set[int]:
+        return set(sorted(chain(*self.distributed.all_gather(seeds)))[:count])
+
+    def _outcomes(self, pairs: list[GroupPair]) -> Metrics:
         """This process's part of the step's means and counts."""
-        recipe, groups = self.learner.recipe, [group for task in tasks for group in task]
+        groups = list(chain(*pairs))
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        total = self.learner.processes.total({"rollouts": len(rollouts)})["rollouts"]
+        total = sum(self.distributed.all_gather(len(rollouts)))
         metrics: Metrics = {
             "reward": sum(sum(group.rewards) for group in groups) / total,
             "rollouts": len(rollouts),
-            "trained_tokens": sum(len(response) for group in groups for response in group.responses),
+            "trained_tokens": sum(group.tokens for group in groups),
             "tied_groups": sum(not any(group.advantages) for group in groups),
             **{str(flaw): sum(rollout.flaw == flaw for rollout in rollouts) for flaw in FLAWS},
         }
-        if recipe.method != "standard":
-            metrics["perturbed_reward"] = 2 * sum(sum(task[1].rewards) for task in tasks) / total
+        if self.recipe.method != "standard":
+            metrics["perturbed_reward"] = 2 * sum(sum(perturbed.rewards) for _, perturbed in pairs) / total
             metrics["twin_calls"] = sum(rollout.calls_a_twin for rollout in rollouts)
-        return metrics
+        # A term is logged even in a step that has nothing to read it on.
+        metrics |= dict.fromkeys(("rescoring_kl", "rescored_rollouts") if self.rescores else (), 0)
+        return metrics | dict.fromkeys(
+            ("rollout_kl", "twin_mass", "compared_prompts") if self.compares else (), 0
+        )

@@ -13,8 +13,7 @@ from ..support.console import without_credentials
 from ..support.hub import Branch, hub_errors, is_written
 from ..support.model_info import FILE, SAMPLES, ModelInfo
 from ..support.storage import json_bytes
-from .ledger import LEDGER, WEIGHTS, WEIGHTS_INDEX, Ledger, weight_files
-from .output import CHECKPOINTS, ROLLOUTS, VALIDATION
+from .output import CHECKPOINTS, LEDGER, ROLLOUTS, VALIDATION, WEIGHTS, WEIGHTS_INDEX, Ledger, weight_files
 from .recipe import PLACES, Recipe
 
 _REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?")

@@ -1,26 +1,73 @@
-"""The model in training, with its optimizer."""
+"""What an objective asks for, and the model and optimizer that turn it into an update."""
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.errors import CiprError
+from ..core.pairs import Pair
+from ..policy.forward import idle_pass, row_losses
+from ..policy.model import Policy, load_model
+from ..policy.rendering import Renderer
+from ..policy.scoring import PackedBatch, ScoreRequest, Scores, micro_batches
 from ..support.console import logger
-from .adapting import Recomputing, choose_weights
-from .passes import row_losses
-from .policy import Policy
-from .preparation import Preparation
-from .pretrained import load
-from .processes import Processes, idle_pass, local, whole
-from .reading import Layout
-from .work import Metrics, Update, Work, micro_batches
+from .distributed import Distributed, full_tensor, local_tensor
+from .recipe import Recipe
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+Metrics = dict[str, float]
+
+# Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+def _no_loss(scores: list[Scores], target: list[Scores]) -> tuple[Tensor, Metrics]:
+    return scores[0].log_probs.sum() * 0, {}
+
+
+@dataclass(frozen=True, eq=False)
+class LossItem(ScoreRequest):
+    """Turns to score, and their loss. It gets their scores and, detached, those of an earlier `target`."""
+
+    loss: Callable[[list[Scores], list[Scores]], tuple[Tensor, Metrics]] = _no_loss
+    target: "LossItem | None" = None
+
+
+@dataclass
+class Minibatch:
+    """One process's part in one update.
+
+    Losses and metrics are summed over all items and processes, so each comes divided by its global count.
+    """
+
+    items: list[LossItem]
+    metrics: Metrics = field(default_factory=dict)
+    temperature: float = 1.0
+    entropy: bool = False
+    _scored: dict[LossItem | None, list[Scores]] = field(default_factory=lambda: {None: []})
+
+    def loss(self, items: Sequence[LossItem], packed: PackedBatch, logits: Tensor) -> tuple[Tensor, Metrics]:
+        """Of the next few items. Targets outlast their micro-batch, and so need no pass of their own."""
+        losses, metrics = [], Counter[str]()
+        for item, scores in zip(items, packed.score(logits, self.temperature, self.entropy), strict=True):
+            loss, own = item.loss(scores, self._scored[item.target])
+            self._scored[item] = [each.detach() for each in scores]
+            losses.append(loss)
+            metrics.update(own)
+        total = torch.stack(losses).sum()
+        return total, {**metrics, "loss": total.item()}
+
+
+class Objective(Protocol):
+    def minibatches(self, batch: Sequence[Pair], step: int) -> Iterator[Minibatch]:
+        """Every process gets the whole batch, and yields as many as the others. An update follows each."""
 
 
 class Learner:
@@ -29,79 +76,80 @@ class Learner:
     The model stays in evaluation mode, since dropout would count as disagreement between the sides.
     """
 
-    def __init__(self, prepared: Preparation, processes: Processes) -> None:
-        recipe = prepared.recipe
-        self.recipe, self.processes, self._prepared = recipe, processes, prepared
-        device = processes.device
-        self._bf16 = recipe.precision == "bf16"
+    def __init__(self, recipe: Recipe, renderer: Renderer, distributed: Distributed) -> None:
+        self.recipe, self.distributed, self._renderer = recipe, distributed, renderer
+        device, self._bf16 = distributed.device, recipe.precision == "bf16"
         self.micro_batch_tokens = recipe.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
 
         # Frozen float32 weights would be cast again in every pass. A sharded model may not fit on one device.
-        is_halved = self._bf16 and recipe.lora_rank and not processes.are_sharded
-        dtype = torch.bfloat16 if is_halved else torch.float32
-        self.policy = self._load_policy(dtype, torch.device("cpu") if processes.are_sharded else device)
-        self._lora = choose_weights(self.policy.model, recipe)
-        self._recompute = Recomputing(self.policy.model, always=recipe.gradient_checkpointing)
-        processes.distribute(self.policy.model, self._bf16)
-        self.policy.choose_pass.in_one_call = processes.are_sharded
-        self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
+        self.policy = self._load_policy(
+            in_bf16=self._bf16 and bool(recipe.lora_rank) and not distributed.is_fsdp,
+            device=torch.device("cpu") if distributed.is_fsdp else device,
+        )
+        model = self.policy.model
+        self._lora = _choose_weights(model, recipe)
+        self._checkpointed = _checkpointed_layers(model, required=recipe.gradient_checkpointing)
+        self._recompute(recipe.gradient_checkpointing)
+        distributed.prepare(model, self._bf16)
+        self.policy.choose_pass.in_one_call = distributed.is_fsdp
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self.parameters.values(), weight_decay=recipe.weight_decay, fused=device.type in ("cuda", "cpu")
         )
         trained = sum(parameter.numel() for parameter in self.parameters.values())
-        logger.info(f"Training {trained:,} parameters on {device} in {recipe.precision}{_spread(processes)}.")
+        spread = f", in {distributed.world_size} processes" if distributed.world_size > 1 else ""
+        spread += " with FSDP" if distributed.is_fsdp else ""
+        logger.info(f"Training {trained:,} parameters on {device} in {recipe.precision}{spread}.")
         logger.info(f"Readout: {self.policy.choose_pass}.")
 
-    def accumulate(self, update: Update) -> Metrics:
-        """Compute the update's gradient, clipped. The metrics are those of all processes."""
-        totals, tokens = Counter({"loss": 0.0} | update.metrics), self.policy.tokens_read
-        for works in self.processes.in_step(micro_batches(update.works, self.micro_batch_tokens)):
-            layout = Layout(works or [])
-            # A side is never cut, so one far past the budget would take memory without bound.
-            with self._recompute.during(len(layout.tree) > 1.5 * self.micro_batch_tokens):
-                totals.update(self._backward(layout, works or [], update))
+    def accumulate(self, minibatch: Minibatch) -> Metrics:
+        """Compute the gradient, clipped. The metrics are those of all processes."""
+        totals, tokens = Counter({"loss": 0.0} | minibatch.metrics), 0
+        for items in self.distributed.in_step(micro_batches(minibatch.items, self.micro_batch_tokens)):
+            packed = PackedBatch(items or [])
+            tokens += len(packed.tree)
+            # A tree is never cut, so one far past the budget would take memory without bound.
+            is_long = len(packed.tree) > 1.5 * self.micro_batch_tokens
+            self._recompute(self.recipe.gradient_checkpointing or is_long)
+            totals.update(self._backward(packed, functools.partial(minibatch.loss, items or [], packed)))
+        self._recompute(self.recipe.gradient_checkpointing)
         parameters = list(self.parameters.values())
-        self.processes.sum_gradients(parameters)
-        norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm)).item()
-        totals["tokens"] = self.policy.tokens_read - tokens
-        return self.processes.total(totals) | {"grad_norm": norm}
+        self.distributed.sum_gradients(parameters)
+        norm = full_tensor(torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm)).item()
+        return self.distributed.all_reduce({**totals, "tokens": tokens}) | {"grad_norm": norm}
 
-    def _backward(self, layout: Layout, works: list[Work], update: Update) -> Metrics:
-        """With no works, this process only keeps in step with the others."""
-        repeats = self.policy.choose_pass.repeats_past(layout.tree, self.micro_batch_tokens)
-        if self.processes.any_in_step(repeats):
-            return self._backward_by_rows(layout, works, update)
-        if not works:
-            self._carry_back(None)
-            return {}
-        loss, metrics = _score(layout, self.policy.logits(layout), works, update)
-        self.processes.backward(loss)
-        return metrics
-
-    def _backward_by_rows(self, layout: Layout, works: list[Work], update: Update) -> Metrics:
-        """Rows past the budget take two rounds: the gradient at the logits, and then a few rows at a time."""
-        model = self.policy.model
-        with self.processes.inference(model):
-            logits = self.policy.logits(layout) if works else None
-        metrics: Metrics = {}
-        passes: list[Callable[[], Tensor]] = []
-        if logits is not None:
-            loss, metrics = _score(layout, logits.requires_grad_(), works, update)
-            (gradient,) = torch.autograd.grad(loss, logits)
-            passes = row_losses(model, layout.tree, layout.wanted, gradient, self.micro_batch_tokens)
-        for run in self.processes.in_step(passes):
-            self._carry_back(run)
-        return metrics
-
-    def _carry_back(self, run: Callable[[], Tensor] | None) -> None:
-        with self.policy.precision():
-            loss = run() if run else idle_pass(self.policy.model)
-        self.processes.backward(loss)
-
-    def apply(self, learning_rate: float) -> None:
+    def step(self, learning_rate: float) -> None:
         self._optimizer.param_groups[0]["lr"] = learning_rate
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+    def _backward(self, packed: PackedBatch, loss_of: Callable[[Tensor], tuple[Tensor, Metrics]]) -> Metrics:
+        """With an empty batch, this process only keeps in step with the others."""
+        policy, distributed, budget = self.policy, self.distributed, self.micro_batch_tokens
+        by_rows = policy.choose_pass.repeats_past(packed.tree, budget)
+        by_rows = any(distributed.all_gather(by_rows)) if distributed.is_fsdp else by_rows
+        if packed.tree and not by_rows:
+            loss, metrics = loss_of(policy.logits(packed))
+            distributed.backward(loss)
+            return metrics
+
+        metrics, passes = {}, []
+        if by_rows:  # too many for one pass: first the gradient at the logits, then a few rows at a time
+            with distributed.inference(policy.model):
+                logits = policy.logits(packed) if packed.tree else None
+            if logits is not None:
+                loss, metrics = loss_of(logits.requires_grad_())
+                (gradient,) = torch.autograd.grad(loss, logits)
+                passes = row_losses(policy.model, packed.tree, packed.wanted, gradient, budget)
+        for run in distributed.in_step(passes) if by_rows else [None]:
+            with policy.precision():
+                loss = run() if run else idle_pass(policy.model)
+            distributed.backward(loss)
+        return metrics
+
+    def _recompute(self, on: bool) -> None:
+        for layer in self._checkpointed:
+            layer.training = on  # which gradient checkpointing goes by. Its dropout modules stay off
 
     @contextlib.contextmanager
     def reference(self) -> Iterator[Policy]:
@@ -109,23 +157,21 @@ class Learner:
         with self._lora.disable_adapter() if self._lora else contextlib.nullcontext():
             yield self.policy if self._lora else self._frozen_copy
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """This process's part of the trained weights and of the optimizer's state."""
-        tensors = {name: local(parameter) for name, parameter in self.parameters.items()}
+        tensors: dict[str, Tensor] = dict(self.parameters)
         for name, parameter in self.parameters.items():
-            tensors |= {
-                f"{name}/{key}": local(v) for key, v in self._optimizer.state.get(parameter, {}).items()
-            }
-        return tensors
+            tensors |= {f"{name}/{key}": v for key, v in self._optimizer.state.get(parameter, {}).items()}
+        return {name: local_tensor(tensor) for name, tensor in tensors.items()}
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             if f"{name}/step" in tensors:
-                moments = {key: torch.zeros_like(parameter) for key in _MOMENTS}
+                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
                 self._optimizer.state[parameter] = moments | {
-                    "step": torch.zeros((), device=self.processes.device)
+                    "step": torch.zeros((), device=parameter.device)
                 }
-        state = self.state()
+        state = self.state_dict()
         if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in tensors.items()}:
             raise CiprError(f"the checkpoint does not fit the model {self.recipe.model}")
         for name, tensor in state.items():
@@ -134,46 +180,78 @@ class Learner:
     def finished_model(self) -> PreTrainedModel | None:
         """Whole, and with LoRA merged in, for the main process. Training cannot go on afterwards."""
         model, lora = self.policy.model, self._lora
-        if self.processes.are_sharded or model.dtype != torch.float32:
-            gathered = ((name, whole(parameter)) for name, parameter in self.parameters.items())
-            weights = {name: tensor.cpu() for name, tensor in gathered if self.processes.is_main}
-            if self.processes.is_main:
-                model = load(AutoModelForCausalLM, self.recipe.model, dtype=torch.float32)
-                lora = choose_weights(model, self.recipe)
+        if self.distributed.is_fsdp or model.dtype != torch.float32:
+            gathered = ((name, full_tensor(parameter)) for name, parameter in self.parameters.items())
+            weights = {name: tensor.cpu() for name, tensor in gathered if self.distributed.is_main}
+            if self.distributed.is_main:
+                model = load_model(self.recipe.model)
+                lora = _choose_weights(model, self.recipe)
                 model.load_state_dict(weights, strict=False)
-        if not self.processes.is_main:
+        if not self.distributed.is_main:
             return None
         return lora.merge_and_unload() if lora else model
 
     @functools.cached_property
     def _frozen_copy(self) -> Policy:
-        policy = self._load_policy(torch.bfloat16 if self._bf16 else torch.float32, self.processes.device)
+        policy = self._load_policy(self._bf16, self.distributed.device)
         policy.model.requires_grad_(False)
         return policy
 
-    def _load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
-        model = load(AutoModelForCausalLM, self.recipe.model, dtype=dtype)
-        prompter = self._prepared.encoder.prompter
-        return Policy(
-            model.to(device).eval(),
-            prompter.tokenizer,
-            self._prepared.notation,
-            prompter.thinking,
-            bf16=self._bf16,
-        )
+    def _load_policy(self, in_bf16: bool, device: torch.device) -> Policy:
+        model = load_model(self.recipe.model, torch.bfloat16 if in_bf16 else torch.float32, self._bf16)
+        tokenizer, notation = self._renderer.tokenizer, self._renderer.notation_setting
+        return Policy(model.to(device).eval(), tokenizer, notation, self._renderer.thinking, bf16=self._bf16)
 
 
-def _spread(processes: Processes) -> str:
-    if processes.count == 1:
-        return ""
-    return f", in {processes.count} processes{' with FSDP' if processes.are_sharded else ''}"
+def _choose_weights(model: PreTrainedModel, recipe: Recipe) -> Any:
+    """In place. With LoRA, what is returned can switch the adapters off, and merge them."""
+    lora = _add_lora(model, recipe, recipe.lora_rank) if recipe.lora_rank else None
+    if recipe.freeze_layers:
+        _freeze(model, recipe.freeze_layers)
+    return lora
 
 
-def _score(layout: Layout, logits: Tensor, works: list[Work], update: Update) -> tuple[Tensor, Metrics]:
-    losses, metrics = [], Counter[str]()
-    for work, readings in zip(works, layout.read(logits, update.temperature, update.entropy), strict=True):
-        loss, own = work.score(readings)
-        losses.append(loss)
-        metrics.update(own)
-    total = torch.stack(losses).sum()
-    return total, {**metrics, "loss": total.item()}
+def _add_lora(model: PreTrainedModel, recipe: Recipe, rank: int) -> Any:
+    import peft  # slow, and only LoRA needs it
+
+    torch.manual_seed(recipe.seed)  # the same in every process
+    alpha, targets = recipe.lora_alpha or 2 * rank, list(recipe.lora_target) or "all-linear"
+    for target in recipe.lora_target:
+        modules = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
+        if not modules:
+            raise CiprError(f"the model has no module {target!r} for --lora-target")
+        if any(getattr(module, "weight", None) is model.get_input_embeddings().weight for module in modules):
+            raise CiprError(f"--lora-target {target} holds the embeddings, and could not be merged exactly")
+    fused = ["out_proj"] if model.config.model_type in _MAMBAS and not recipe.lora_target else None
+    try:
+        config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, exclude_modules=fused)
+        lora = peft.get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise CiprError(f"cannot add LoRA: {error}") from None
+    for layer in lora.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.cast_input_dtype_enabled = False  # a cast to float32, which autocast would only undo
+    return lora
+
+
+def _freeze(model: PreTrainedModel, count: int) -> None:
+    """All that comes before the trained layers is frozen too, so that the backward pass ends there."""
+    depth = model.config.get_text_config().num_hidden_layers
+    if count >= depth:
+        raise CiprError(f"--freeze-layers {count} leaves none of the model's {depth} layers to train")
+    modules = list(model.get_decoder().modules())
+    layers = next((m for m in modules if isinstance(m, torch.nn.ModuleList) and len(m) == depth), None)
+    if layers is None:
+        raise CiprError(f"--freeze-layers cannot find the layers of {type(model).__name__}")
+    for module in (*layers[:count], *(m for m in modules if isinstance(m, torch.nn.Embedding))):
+        module.requires_grad_(False)
+
+
+def _checkpointed_layers(model: PreTrainedModel, required: bool) -> list[torch.nn.Module]:
+    if not model.supports_gradient_checkpointing:
+        if required:
+            raise CiprError(f"{type(model).__name__} does not support gradient checkpointing")
+        return []
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the reentrant kind needs it, and it undoes freezing
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

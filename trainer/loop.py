@@ -1,39 +1,46 @@
-"""The one training loop. Supervised and reinforcement learning differ only in their objective."""
+"""The one training loop. Sft and reinforcement learning differ only in their objective."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import math
+import signal
+import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from statistics import fmean
 from typing import NoReturn
 
-import msgspec
+import torch
 from accelerate.utils import set_seed
+from msgspec import structs
 
 from ..core.errors import CiprError
 from ..core.pairs import Pair
+from ..core.records import Message
+from ..policy.engine import load_engine
+from ..policy.model import Policy
+from ..policy.scoring import ActionDistribution, ScoreRequest, actions_of, consistency_kl
 from ..support.console import counted, logger, progress
-from . import hub, tracking
-from .checkpoints import Checkpoints, noting_sigterm
-from .groups import seeded
+from ..support.model_info import ModelInfo
+from . import hub
+from .checkpoints import Checkpoints, Identity
+from .distributed import Distributed, local_tensor
 from .grpo import Grpo
-from .learner import Learner
+from .learner import Learner, Metrics, Objective
 from .losses import load_divergence
-from .output import METRICS, ROLLOUTS, VALIDATION, RunFolder, complete_replacing, read_log
-from .preparation import Preparation, check_trainable, prepare
-from .processes import Processes
+from .output import METRICS, ROLLOUTS, VALIDATION, RunFolder, read_log
+from .plan import Setup
 from .recipe import Recipe, checked
-from .resuming import Identity
 from .rewards import load_reward
-from .sampling import load_sampler
-from .supervised import Supervised
-from .validation import validate
-from .watchdog import Watchdog
-from .work import Metrics, Objective
+from .rollouts import derive_seed
+from .sft import Sft
+
+_WATCHED_PAIRS = 2
+_WATCH_EVERY = 32  # steps
 
 
 @dataclass
@@ -55,155 +62,213 @@ class Result:
 
 def train(recipe: Recipe) -> Result:
     """Train as the recipe says, and save the model with its metrics."""
-    processes = Processes()
-    if not processes.is_main:
+    distributed = Distributed()
+    if not distributed.is_main:
         logger.setLevel(logging.ERROR)
     recipe = checked(recipe)
-    if recipe.out and processes.is_main:
-        complete_replacing(Path(recipe.out))
-    processes.wait()
-    folder = RunFolder(recipe, processes.is_main)
-    objective = _objective(recipe, folder)
-    tracking.check_installed(recipe)
-    checkpoints = Checkpoints(folder, recipe, processes)
-    prepared, identity, done = _find_start(recipe, folder, checkpoints, processes)
-    training, steps = prepared.training, prepared.plan.steps
-    pushes = recipe.push_to_hub and processes.is_main
+    folder = RunFolder.open(recipe, distributed)
+    objective = _load_objective(recipe, folder)
+    checkpoints = Checkpoints(folder, recipe, distributed)
+    setup, identity, done = checkpoints.find_start()
+    pushes = recipe.push_to_hub and distributed.is_main
 
-    if done == steps:
+    if done == setup.plan.steps:
         logger.info(f"{folder.path} holds this run already.")
-        folder.remove_checkpoints()  # which a kill may have left
     else:
         if pushes:
             hub.check_target(recipe)
-        logger.info(f"In force: {prepared.plan}.")
-        learner = Learner(prepared, processes)
+        logger.info(f"In force: {setup.plan}.")
+        learner = Learner(setup.recipe, setup.encoder.renderer, distributed)
         if done:
             checkpoints.load(learner, done)
             logger.info(f"Resuming after step {done:,}.")
-        processes.wait()  # all have looked at the folder before it changes
-        folder.start(done)
-        with tracking.tracked(prepared.recipe, folder) as track:
-            _Run(learner, objective(learner), prepared, identity, folder, checkpoints, track).go_on(done)
-        folder.finish()
+        distributed.barrier()  # all have looked at the folder before it changes
+        with folder.writing(setup.recipe, after_step=done):
+            _Loop(learner, objective(learner), setup, identity, folder, checkpoints).run(done)
+    folder.remove_checkpoints()
     if pushes:
         logger.info(f"Pushed to {hub.push(folder.path, recipe)}.")
-    validation = read_log(folder.path / VALIDATION)
-    return Result(str(folder.path), steps, len(training), dict(training.survey.dropped), validation)
+    dropped, validation = dict(setup.training.stats.dropped), read_log(folder.path / VALIDATION)
+    return Result(str(folder.path), setup.plan.steps, len(setup.training), dropped, validation)
 
 
-def _objective(recipe: Recipe, folder: RunFolder) -> Callable[[Learner], Objective]:
+def _load_objective(recipe: Recipe, folder: RunFolder) -> Callable[[Learner], Objective]:
     """A user's functions are loaded now, so that a mistake shows before any weights do."""
     divergence = load_divergence(recipe.divergence)
     if recipe.algorithm == "sft":
-        return lambda learner: Supervised(recipe, divergence, learner.policy.encoder, learner.processes)
-    reward, sampler = load_reward(recipe.reward, recipe.twin_penalty), load_sampler(recipe.sampler)
-    return lambda learner: Grpo(learner, divergence, reward, sampler, functools.partial(folder.log, ROLLOUTS))
-
-
-def _find_start(
-    recipe: Recipe, folder: RunFolder, checkpoints: Checkpoints, processes: Processes
-) -> tuple[Preparation, Identity, int]:
-    """With the steps that are done: a checkpoint's, or all if `--resume` finds its own finished model."""
-
-    def prepared_after(earlier: Identity | None) -> tuple[Preparation, Identity]:
-        prepared = prepare(earlier.continued_by(recipe) if earlier else recipe, processes)
-        check_trainable(prepared.training, recipe)
-        return prepared, Identity.of(recipe, prepared.recipe, prepared.dataset.hash)
-
-    if checkpoint := checkpoints.latest():
-        earlier = checkpoint.migrated(processes.device)
-        prepared, identity = prepared_after(earlier)
-        earlier.check_same(identity, checkpoints.place(checkpoint.step))
-        return prepared, identity, checkpoint.step
-    if recipe.resume and folder.earlier:
-        earlier = msgspec.convert(folder.earlier, Identity, from_attributes=True).migrated(processes.device)
-        try:
-            prepared, identity = prepared_after(earlier)
-            earlier.check_same(identity, folder.path)
-            if (done := folder.earlier.steps) != prepared.plan.steps:
-                raise CiprError(f"{folder.path} holds a run that failed after step {done}: pass --overwrite")
-            return prepared, identity, done
-        except CiprError:
-            if not recipe.overwrite:
-                raise
-    return *prepared_after(None), 0
+        return lambda learner: Sft(recipe, divergence, learner.policy.encoder, learner.distributed)
+    reward, engine = load_reward(recipe.reward, recipe.twin_penalty), load_engine(recipe.sampler)
+    log = functools.partial(folder.log, ROLLOUTS)
+    return lambda learner: Grpo(learner, divergence, reward, engine(learner.policy), log)
 
 
 @dataclass
-class _Run:
+class _Loop:
     learner: Learner
     objective: Objective
-    prepared: Preparation
+    setup: Setup
     identity: Identity
     folder: RunFolder
     checkpoints: Checkpoints
-    track: Callable[[Metrics, int], None]
 
-    def go_on(self, done: int) -> None:
-        recipe, plan, processes = self.prepared.recipe, self.prepared.plan, self.learner.processes
-        batches = functools.partial(self.prepared.training.batches, plan.batch_size, recipe.seed, skip=done)
-        self._watchdog = Watchdog(self.learner, next(batches()), done)
+    def run(self, done: int) -> None:
+        recipe, plan = self.setup.recipe, self.setup.plan
+        batches = functools.partial(self.setup.training.batches, plan.batch_size, recipe.seed, skip=done)
+        self.watchdog = _Watchdog(self.learner, next(batches()), done)
         if not done:
             self._validate(0)
-        with noting_sigterm() as sigterm, progress("Training", plan.steps) as advance:
+        with _noting_sigterm() as sigterm, progress("Training", plan.steps) as advance:
             advance(done)
             for step, batch in enumerate(itertools.islice(batches(), plan.steps - done), done + 1):
                 metrics = self._step(step, batch)
-                self.folder.log(METRICS, {"step": step} | metrics)
-                self.track(metrics, step)
-                advance(
-                    status=" ".join(
-                        f"{key} {metrics[key]:.4f}" for key in ("loss", "reward") if key in metrics
-                    )
+                self.folder.log_metrics(METRICS, step, metrics)
+                advance(status=" ".join(f"{k} {metrics[k]:.4f}" for k in ("loss", "reward") if k in metrics))
+
+                is_last, must_stop = (
+                    step == plan.steps,
+                    any(self.learner.distributed.all_gather(sigterm.is_set())),
                 )
-                is_last, must_stop = step == plan.steps, any(processes.gather(sigterm.is_set()))
                 must_save = must_stop or self.checkpoints.is_due(step)
-                if fault := self._watchdog.watch(step, metrics, now=is_last or must_save):
+                if fault := self.watchdog.watch(step, metrics, now=is_last or must_save):
                     self._give_up(step, fault)
                 if is_last or (recipe.validate_every and step % recipe.validate_every == 0):
                     self._validate(step)
                 if must_save and not is_last:
                     self.checkpoints.save(self.learner, self.identity, step)
-                    if must_stop:
-                        raise CiprError(
-                            f"stopped by SIGTERM, with a checkpoint after step {step}: --resume goes on"
-                        )
+                if must_stop and not is_last:
+                    raise CiprError(
+                        f"stopped by SIGTERM, with a checkpoint after step {step}: --resume goes on"
+                    )
             self._save(plan.steps)
 
     def _step(self, step: int, batch: Sequence[Pair]) -> Metrics:
-        started, totals, updates = time.perf_counter(), Counter[str](), 0
-        seed = seeded(self.learner.recipe.seed, step, self.learner.processes.rank)
-        set_seed(seed % 2**32)  # for a user's own functions
-        rate = self.prepared.plan.rate_at(step)
-        for update in self.objective.updates(batch, step):
-            metrics = self.learner.accumulate(update)
+        started, rate = time.perf_counter(), self.setup.plan.rate_at(step)
+        set_seed(
+            derive_seed(self.setup.recipe.seed, step, self.learner.distributed.rank) % 2**32
+        )  # for users' code
+        totals, updates = Counter[str](), 0
+        for minibatch in self.objective.minibatches(batch, step):
+            metrics = self.learner.accumulate(minibatch)
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self._give_up(step, "the loss or its gradient is not finite")
-            self.learner.apply(rate)
+            self.learner.step(rate)
             totals.update(metrics)
             updates += 1
         means = {key: totals[key] / updates for key in ("loss", "grad_norm")}
         return {**totals, **means, "learning_rate": rate, "seconds": time.perf_counter() - started}
 
     def _validate(self, step: int) -> None:
-        if self.prepared.validation:
-            metrics = validate(self.learner.policy, self.prepared.validation, self.learner.processes)
+        if self.setup.validation:
+            metrics = validate(self.learner.policy, self.setup.validation, self.learner.distributed)
             if not math.isfinite(metrics["loss"]):
                 self._give_up(step, "the validation loss is not finite")
-            self.folder.log(VALIDATION, {"step": step} | metrics)
-            self.track({f"validation/{key}": value for key, value in metrics.items()}, step)
+            self.folder.log_metrics(VALIDATION, step, metrics)
 
     def _give_up(self, step: int, fault: str) -> NoReturn:
-        self._watchdog.go_back()
-        self._save(good := self._watchdog.good_step)
+        self.watchdog.roll_back()
+        self._save(good := self.watchdog.good_step)
         raise CiprError(
             f"training diverged by step {step}: {fault}. {self.folder.working} holds the last good state, "
-            f"from after step {good}. Try a --learning-rate below {self.prepared.plan.learning_rate:g}."
+            f"from after step {good}. Try a --learning-rate below {self.setup.plan.learning_rate:g}."
         )
 
     def _save(self, step: int) -> None:
         if (model := self.learner.finished_model()) is not None:
-            info, samples = self.prepared.model_info(self.identity, step), self.prepared.trained_samples(step)
-            self.folder.save(model, self.learner.policy, info, samples)
-        self.learner.processes.wait()
+            renderer = self.learner.policy.renderer
+            info = ModelInfo(
+                notation=renderer.syntax.name,
+                native=renderer.native,
+                thinking=renderer.thinking,
+                one_system_message=renderer.template.takes_one_system_message,
+                canonicalize=self.setup.canonicalize,
+                steps=step,
+                **structs.asdict(self.identity),
+            )
+            self.folder.save(model, self.learner.policy, info, self.setup.trained_samples(step))
+        self.learner.distributed.barrier()
+
+
+def validate(policy: Policy, pairs: Iterable[Pair], distributed: Distributed) -> Metrics:
+    """The same measures, whatever the policy was trained with."""
+    values: dict[str, list[float]] = defaultdict(list)
+    own = distributed.shard(list(pairs))
+    with distributed.inference(policy.model), progress("Validating", len(own)) as advance:
+        for pair in own:
+            actions = {}
+            for name, side in (("canonical", pair.canonical), ("perturbed", pair.perturbed)):
+                turns = policy.encoder.encode(side, decisions=True)
+                (scores,) = policy.score([ScoreRequest(side, turns)])
+                actions[name] = actions_of(scores)
+                values["loss"] += (-torch.cat([each.log_probs for each in scores])).tolist()
+                for turn, made in zip(turns, actions[name], strict=True):
+                    calls = turn.message.calls
+                    values["gate_accuracy"].append((made.gate.argmax() == 0).item() == bool(calls))
+                    if calls and all(call.target is not None for call in calls):
+                        values[f"{name}_accuracy"].append(_chooses_right(made, turn.message))
+            for perturbed, canonical in zip(actions["perturbed"], actions["canonical"], strict=True):
+                values["rescoring_kl"].append(consistency_kl(perturbed, canonical).item())
+                values["twin_mass"].append(perturbed.twin_mass.item())
+            advance()
+    sums, counts = (
+        distributed.all_reduce({name: f(found) for name, found in values.items()}) for f in (sum, len)
+    )
+    return {name: sums[name] / counts[name] for name in sums}
+
+
+def _chooses_right(actions: ActionDistribution, reference: Message) -> bool:
+    """Whether, at every call, the likeliest offered tool is one that the reference has yet to call."""
+    names = list(actions.offered)
+    likeliest = torch.stack(list(actions.offered.values())).argmax(0).tolist()
+    return all(names[best] in {call.name for call in reference.calls[n:]} for n, best in enumerate(likeliest))
+
+
+class _Watchdog:
+    """Notices that a run has diverged, by the cross-entropy of the same few pairs, and keeps good weights.
+
+    A step's own loss cannot tell: it varies with the batch, and the KL of a ruined model is zero.
+    """
+
+    def __init__(self, learner: Learner, pairs: Sequence[Pair], step: int) -> None:
+        self._measure = functools.partial(
+            validate, learner.policy, pairs[:_WATCHED_PAIRS], learner.distributed
+        )
+        self._start = self._lowest = self._measure()["loss"]
+        self._rewards: list[float] = []
+        self._copies = [(p, local_tensor(p).to("cpu", copy=True)) for p in learner.parameters.values()]
+        self.good_step = self._first_step = step
+
+    def watch(self, step: int, metrics: Metrics, now: bool) -> str | None:
+        """What is wrong with the weights after `step`. It looks if told to `now`, and most often early."""
+        self._rewards += [metrics["reward"]] if "reward" in metrics else []
+        taken = step - self._first_step
+        if not (now or taken.bit_count() == 1 or taken % _WATCH_EVERY == 0):
+            return None
+        if not math.isfinite(loss := self._measure()["loss"]):
+            return "the loss is not finite"
+        self._lowest = min(self._lowest, loss)
+        has_risen = loss > max(self._start, 2 * self._lowest + 1)
+        # A reward may rightly lead away from the references.
+        count = min(_WATCH_EVERY, len(self._rewards) // 2)
+        gain = fmean(self._rewards[-count:]) - fmean(self._rewards[:count]) if count else 0
+        if has_risen and (gain < 0 or not self._rewards):
+            return f"the cross-entropy rose from {self._lowest:.2f} to {loss:.2f}"
+        if gain > 0 or not has_risen:
+            for parameter, copy in self._copies:
+                copy.copy_(local_tensor(parameter))
+            self.good_step = step
+        return None
+
+    def roll_back(self) -> None:
+        for parameter, copy in self._copies:
+            local_tensor(parameter).copy_(copy)
+
+
+@contextlib.contextmanager
+def _noting_sigterm() -> Iterator[threading.Event]:
+    """Within it, SIGTERM sets the event and does not end the process."""
+    received = threading.Event()
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, lambda *_: received.set())
+            stack.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+        yield received

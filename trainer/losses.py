@@ -1,27 +1,20 @@
-"""Losses, as pure functions. The consistency loss is that of Tajdini, Kaur and Qi (arXiv 2610.20576)."""
+"""Losses, as pure functions. The consistency loss is in `policy/scoring.py`, since evaluation reports it."""
 
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..core.errors import CiprError, explain
+from ..policy.scoring import Divergence, kl
 from ..support.imports import load_function
-from .actions import ActionDistribution
-
-# From two tensors of log-probabilities (..., outcomes), perturbed and then canonical, to (...).
-Divergence = Callable[[Tensor, Tensor], Tensor]
-
-_LOG_FLOOR = math.log(1e-9)
-
-
-def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def js(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """(KL(p ‖ m) + KL(q ‖ m)) / 2, where m = (p + q) / 2."""
     log_mean = torch.logaddexp(log_p, log_q) - math.log(2)
     return (kl(log_p, log_mean) + kl(log_q, log_mean)) / 2
 
@@ -29,32 +22,23 @@ def js(log_p: Tensor, log_q: Tensor) -> Tensor:
 DIVERGENCES: dict[str, Divergence] = {"kl": kl, "js": js}
 
 
-def consistency_kl(
-    perturbed: ActionDistribution, canonical: ActionDistribution, divergence: Divergence = kl
-) -> Tensor:
-    """D = KL(Bernoulli(c) ‖ Bernoulli(c₀)) + stopgrad(c) · KL(u ‖ u₀), averaged over the turn's calls.
-
-    The canonical side is a fixed target. Holding c fixed in the second term keeps the model from shrinking
-    it by calling less.
-    """
-    if perturbed.tools.shape != canonical.tools.shape:
-        raise CiprError("the two action distributions are not of the same turn of one pair")
-    gate, tools = (side.detach().clamp_min(_LOG_FLOOR) for side in (canonical.gate, canonical.tools))
-    calls = perturbed.gate[0].detach().exp()
-    return divergence(perturbed.gate, gate) + calls * divergence(perturbed.tools, tools).mean()
+def group_advantages(rewards: Sequence[float]) -> list[float]:
+    """A = (r - mean) / deviation, within one prompt's rollouts (Shao et al., arXiv 2402.03300)."""
+    mean, deviation = statistics.fmean(rewards), statistics.stdev(rewards)
+    return [(reward - mean) / (deviation + 1e-6) if deviation else 0.0 for reward in rewards]
 
 
 def clipped_surrogate(
     log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float
 ) -> tuple[Tensor, Tensor]:
-    """PPO's loss for each token, and whether it was clipped. All are (tokens,)."""
+    """PPO's -min(r·A, clip(r)·A), where r = π / π_old, and whether it was clipped. All are (tokens,)."""
     ratio = (log_probs - old).exp()
     plain, bounded = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
     return torch.where(bounded > plain, bounded, plain), bounded > plain
 
 
 def reference_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
-    """(tokens,): GRPO's estimate of the KL from the reference, which is never negative."""
+    """(tokens,): r - log r - 1, where r = π_ref / π. It estimates KL(π ‖ π_ref), and is never negative."""
     return (reference - log_probs).exp() - (reference - log_probs) - 1
 
 

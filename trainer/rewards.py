@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..core.errors import CiprError, explain
@@ -15,9 +15,7 @@ from ..core.notations import NOTATIONS
 from ..core.notations.base import THINK
 from ..core.records import Call
 from ..support.imports import load_function
-from .rollouts import Rollout
-
-Reward = Callable[[Rollout], float]
+from .rollouts import Reward, Rollout
 
 _MOST = 3  # correctness runs from minus this to this
 _BLOCKS = {

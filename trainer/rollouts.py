@@ -1,15 +1,22 @@
-"""One sampled response to a reference turn's prompt."""
+"""Sampled responses to a reference turn's prompt, each alone and as a group."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from torch import Tensor
+
 from ..core.errors import CiprError
+from ..core.jsontext import Json, dumps
 from ..core.linking import link_calls
 from ..core.notations.base import THINK
 from ..core.records import Message, Sample
 from ..core.replies import check_abstains
-from .policy import Policy
-from .vocabulary import Tokens
+from ..policy.engine import Completion
+from ..policy.model import Policy
+from ..policy.tokens import Tokens, Turn
+from .losses import group_advantages
 
 Flaw = Literal["empty", "cut_off", "malformed", "undeclared"]
 FLAWS: tuple[Flaw, ...] = get_args(Flaw)
@@ -26,11 +33,9 @@ class Rollout:
     thinking: bool
 
     @classmethod
-    def read(cls, policy: Policy, sample: Sample, turn: int, tokens: Tokens) -> "Rollout":
-        cut_off = not tokens or tokens[-1] not in policy.stop_tokens
-        text = policy.tokenizer.decode(
-            list(tokens if cut_off else tokens[:-1]), clean_up_tokenization_spaces=False
-        )
+    def parse(cls, policy: Policy, sample: Sample, turn: int, completion: Completion) -> "Rollout":
+        cut_off = completion.finish_reason == "length"
+        text = policy.tokenizer.decode(list(completion.content), clean_up_tokenization_spaces=False)
         names = {tool.name for tool in sample.tools}
         reply: Message | None
         try:
@@ -38,7 +43,7 @@ class Rollout:
             check_abstains(reply, names, cut_off)
         except CiprError:
             reply = None
-        text = f"{THINK}{text}" if policy.prompter.opens_reasoning else str(text)
+        text = f"{THINK}{text}" if policy.renderer.opens_reasoning else str(text)
         flaws: dict[Flaw, object] = {
             "cut_off": cut_off,
             "malformed": reply is None,
@@ -46,7 +51,7 @@ class Rollout:
             "undeclared": reply and any(call.name not in names for call in reply.calls),
         }
         flaw = next((name for name, applies in flaws.items() if applies), None)
-        return cls(sample, turn, text, reply, flaw, policy.prompter.syntax.name, policy.prompter.thinking)
+        return cls(sample, turn, text, reply, flaw, policy.renderer.syntax.name, policy.renderer.thinking)
 
     @property
     def reference(self) -> Message:
@@ -63,3 +68,66 @@ class Rollout:
         calls = tuple(call.replace(id=f"roll{number:05d}") for number, call in enumerate(self.reply.calls))
         history = self.sample.messages[: self.sample.reference_index(self.turn)]
         return link_calls(Sample((*history, self.reply.replace(calls=calls)), self.sample.tools))
+
+
+Reward = Callable[[Rollout], float]
+
+
+@dataclass
+class Group:
+    """The rollouts of one prompt."""
+
+    sample: Sample
+    turn: int
+    seed: int
+    prompt: Tokens
+    rollouts: list[Rollout] = field(default_factory=list)
+    responses: list[Turn] = field(default_factory=list)  # the same, as tokens to score
+    rewards: list[float] = field(default_factory=list)
+    # The rest is filled in where it is needed.
+    decisions: dict[int, Turn] = field(default_factory=dict)  # by the number of each valid rollout
+    old_log_probs: Tensor | None = None  # of all the responses' tokens
+    ref_log_probs: Tensor | None = None
+
+    @property
+    def advantages(self) -> list[float]:
+        return group_advantages(self.rewards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(response.completion) for response in self.responses)
+
+    def fill(self, policy: Policy, completions: list[Completion], reward: Reward) -> None:
+        self.rollouts = [Rollout.parse(policy, self.sample, self.turn, each) for each in completions]
+        self.responses = [Turn(self.rollouts[0].reference, self.prompt, each.tokens) for each in completions]
+        self.rewards = list(map(reward, self.rollouts))
+
+    def find_decisions(self, policy: Policy) -> None:
+        """Where each valid rollout decides what to call. One that the template refuses becomes malformed."""
+        for number, rollout in enumerate(self.rollouts):
+            if not rollout.flaw:
+                try:
+                    self.decisions[number] = last_decisions(policy, rollout.as_sample())
+                except CiprError:
+                    self.rollouts[number] = replace(rollout, flaw="malformed")
+
+    def described(self) -> Json:
+        """For people to read."""
+        rollouts = zip(self.rollouts, self.rewards, self.advantages, strict=True)
+        calls = self.rollouts[0].reference.calls
+        return {
+            "reference": [{"name": call.name, "arguments": call.arguments} for call in calls],
+            "rollouts": [
+                {"text": r.text, "reward": w, "advantage": a, "flaw": r.flaw} for r, w, a in rollouts
+            ],
+        }
+
+
+def last_decisions(policy: Policy, sample: Sample) -> Turn:
+    """Of the reply as its notation writes it, which may differ from the sampled text in spacing."""
+    return policy.encoder.turn(sample, len(sample.messages) - 1, decisions=True).choices_only()
+
+
+def derive_seed(*parts: object) -> int:
+    """The same in whichever process it is made."""
+    return int.from_bytes(hashlib.sha256(dumps(parts).encode()).digest()[:7])

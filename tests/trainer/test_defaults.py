@@ -8,16 +8,15 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import tiny
 from cipr.core import CiprError
-from cipr.trainer import Recipe, defaults, train
-from cipr.trainer.data import Pairs
-from cipr.trainer.encoding import Encoder
+from cipr.policy.forward import agrees_with_rows, cached_pass, packed_pass
+from cipr.policy.model import ModelSize
+from cipr.policy.rendering import Renderer
+from cipr.policy.tokens import Encoder
+from cipr.trainer import Recipe, train
+from cipr.trainer.data import Pairs, measure_pair
+from cipr.trainer.distributed import Distributed
 from cipr.trainer.learner import Learner
-from cipr.trainer.lengths import size_of
-from cipr.trainer.passes import agrees_with_rows, cached_pass, packed_pass
-from cipr.trainer.preparation import prepare
-from cipr.trainer.pretrained import ModelSize
-from cipr.trainer.processes import Processes
-from cipr.trainer.prompts import Prompter
+from cipr.trainer.plan import make_plan, prepare
 from cipr.trainer.recipe import checked
 from helpers import assistant, build_records, call, pair_of, read_jsonl, record, sample, user
 
@@ -43,18 +42,16 @@ def model(tmp_path_factory):
     ],
 )
 def test_lora_and_the_rate_follow_the_size_of_the_model(parameters, settings, rank, rate):
-    processes = Processes()
-    processes.device = torch.device("cpu")
-    plan = defaults.make_plan(
-        Recipe(data="", model="", **settings), ModelSize(parameters, 28), 1000, processes
-    )
+    distributed = Distributed()
+    distributed.device = torch.device("cpu")
+    plan = make_plan(Recipe(data="", model="", **settings), ModelSize(parameters, 28), 1000, distributed)
     assert (plan.lora_rank, plan.learning_rate) == (rank, rate)
     assert plan.freeze_layers == (14 if rank else 0)
 
 
 @pytest.mark.parametrize(("samples", "batch", "warmup"), [(1, 2, 1), (400, 3, 14), (10**6, 8, 100)])
 def test_the_rate_warms_up_and_decays(samples, batch, warmup):
-    plan = defaults.make_plan(OPEN, ModelSize(10**9, 28), samples, Processes())
+    plan = make_plan(OPEN, ModelSize(10**9, 28), samples, Distributed())
     rates = [plan.rate_at(step) for step in range(1, plan.steps + 1)]
     assert (plan.batch_size, plan.warmup_steps, rates.index(max(rates))) == (batch, warmup, warmup - 1)
     assert 0 < rates[-1] <= plan.learning_rate / max(1, plan.steps - warmup) * 1.001
@@ -63,9 +60,9 @@ def test_the_rate_warms_up_and_decays(samples, batch, warmup):
 @pytest.mark.parametrize(("is_native", "precision"), [(True, "bf16"), (False, "fp32")])
 def test_a_cpu_takes_bf16_where_it_has_the_instructions(monkeypatch, is_native, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": is_native})
-    processes = Processes()
-    processes.device = torch.device("cpu")
-    assert defaults.make_plan(OPEN, ModelSize(10**9, 28), 1, processes).precision == precision
+    distributed = Distributed()
+    distributed.device = torch.device("cpu")
+    assert make_plan(OPEN, ModelSize(10**9, 28), 1, distributed).precision == precision
 
 
 def test_a_run_says_what_is_in_force_and_checks_pairs_that_it_never_trains_on(tmp_path, model, capsys):
@@ -78,8 +75,8 @@ def test_a_run_says_what_is_in_force_and_checks_pairs_that_it_never_trains_on(tm
     assert in_force in capsys.readouterr().err
     assert ([line["step"] for line in result.validation], result.pairs) == ([0, 2], 54)
     assert "before    after" in str(result)
-    prepared = prepare(recipe, Processes())
-    trained, held = ({p.canonical.messages[0] for p in s} for s in (prepared.training, prepared.validation))
+    setup = prepare(recipe, Distributed())
+    trained, held = ({p.canonical.messages[0] for p in s} for s in (setup.training, setup.validation))
     assert (len(trained), len(held), trained & held) == (27, 3, set())
 
 
@@ -151,12 +148,12 @@ def conversation(turns, thinking=False):
 @pytest.mark.parametrize("max_length", [900, 1500, 2300, 10**6])
 def test_the_turns_that_fit_are_those_that_rendering_each_would_find(max_length, thinking):
     """Qwen3's template drops the reasoning before the latest request, so a later prompt may be shorter."""
-    encoder = Encoder(Prompter(tiny.tokenizer(template=tiny.real_template("qwen3")), thinking=thinking))
+    encoder = Encoder(Renderer(tiny.tokenizer(template=tiny.real_template("qwen3")), thinking=thinking))
     pair = pair_of(sample(messages=conversation(14, thinking)), steps=())
     turns = encoder.encode(pair.canonical, decisions=False)
     fitting = [n for n, turn in enumerate(turns) if len(turn.prompt + turn.completion) <= max_length]
 
-    size = size_of(pair, encoder, max_length, prompts_only=False)
+    size = measure_pair(pair, encoder, max_length, prompts_only=False)
 
     assert set(size.fitting) <= set(fitting) and len(size.fitting) + size.long_turns == 15
     assert size.fitting == fitting or thinking  # where the search may stop short
@@ -164,7 +161,7 @@ def test_the_turns_that_fit_are_those_that_rendering_each_would_find(max_length,
 
 
 def test_text_that_a_template_hides_later_still_counts_in_the_turns_that_see_it():
-    encoder = Encoder(Prompter(tiny.tokenizer(template=tiny.real_template("gptoss"))))
+    encoder = Encoder(Renderer(tiny.tokenizer(template=tiny.real_template("gptoss"))))
     chain = [
         assistant(call("get_weather", city="Oslo"), content="Let me see. " * 150),
         conversation(1)[2],
@@ -174,19 +171,21 @@ def test_text_that_a_template_hides_later_still_counts_in_the_turns_that_see_it(
     )
     lengths = [len(turn.prompt + turn.completion) for turn in encoder.encode(pair.canonical, decisions=False)]
     assert lengths[-1] < lengths[0] < lengths[1]
-    assert size_of(pair, encoder, lengths[0], False).fitting == [0, 4, 5]
-    assert size_of(pair, encoder, lengths[0], False, whole=True) == f"longer than {lengths[0]:,} tokens"
+    assert measure_pair(pair, encoder, lengths[0], False).fitting == [0, 4, 5]
+    assert measure_pair(pair, encoder, lengths[0], False, whole=True) == f"longer than {lengths[0]:,} tokens"
 
 
 def test_a_greeting_that_the_template_refuses_is_found_before_training():
-    encoder = Encoder(Prompter(tiny.tokenizer(template=tiny.real_template("qwen3_5_think"))))
+    encoder = Encoder(Renderer(tiny.tokenizer(template=tiny.real_template("qwen3_5_think"))))
     messages = [{"role": "system", "content": "Be brief."}, assistant(content="Welcome."), *conversation(2)]
-    assert "the chat template refuses" in size_of(pair_of(sample(messages=messages)), encoder, None, False)
+    assert "the chat template refuses" in measure_pair(
+        pair_of(sample(messages=messages)), encoder, None, False
+    )
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "qwen3.5"])
 def test_the_default_lora_suits_recurrent_models(tmp_path, monkeypatch, architecture, capsys):
-    monkeypatch.setattr(defaults, "_LAPTOP_MEMORY", 0)
+    monkeypatch.setattr("cipr.trainer.plan._LAPTOP_MEMORY", 0)
     data = build_records(tmp_path, [record()], perturbations={"same": []}).folder
     source = tiny.save(tmp_path / "model", architecture)
     train(Recipe(data=str(data), model=source, out=str(tmp_path / "run"), notation="compact"))
@@ -194,26 +193,26 @@ def test_the_default_lora_suits_recurrent_models(tmp_path, monkeypatch, architec
 
 
 def test_measuring_a_conversation_takes_linear_work(monkeypatch):
-    encoder, work = Encoder(Prompter(tiny.tokenizer())), []
-    render = encoder.prompter.prompt
-    monkeypatch.setattr(encoder.prompter, "prompt", lambda h, tools: work.append(len(h)) or render(h, tools))
+    encoder, work = Encoder(Renderer(tiny.tokenizer())), []
+    render = encoder.renderer.prompt
+    monkeypatch.setattr(encoder.renderer, "prompt", lambda h, tools: work.append(len(h)) or render(h, tools))
     for max_length in (None, 20_000):
         work.clear()
-        size_of(pair_of(sample(messages=conversation(500)), steps=()), encoder, max_length, False)
+        measure_pair(pair_of(sample(messages=conversation(500)), steps=()), encoder, max_length, False)
         assert 1000 < sum(work) < 30 * 1000  # each turn after its own history would come to 500 * 1,000
 
 
 def test_a_long_conversation_keeps_the_turns_that_fit(tmp_path, model, capsys):
     dataset = build_records(tmp_path, [record(messages=conversation(40))])
     recipe = Recipe(data=str(dataset.folder), model=model, max_length=1500)
-    prepared = prepare(recipe, Processes())
-    (pair,) = prepared.training
+    setup = prepare(recipe, Distributed())
+    (pair,) = setup.training
     (whole,) = Pairs(dataset, ["twins"], "train")
-    turns = [prepared.encoder.encode(side, decisions=False) for side in (pair.canonical, pair.perturbed)]
+    turns = [setup.encoder.encode(side, decisions=False) for side in (pair.canonical, pair.perturbed)]
     kept = len(turns[0])
     assert 0 < kept == len(turns[1]) < 41
     assert max(len(turn.prompt + turn.completion) for side in turns for turn in side) <= 1500
-    following = prepared.encoder.encode(whole.perturbed, decisions=False)[kept]
+    following = setup.encoder.encode(whole.perturbed, decisions=False)[kept]
     assert len(following.prompt + following.completion) > 1500
     assert f"{41 - kept} turns of those pairs left out as too long" in capsys.readouterr().err
 
@@ -222,9 +221,9 @@ def test_a_side_far_past_the_budget_is_recomputed_and_a_short_one_is_not(tmp_pat
     data = build_records(tmp_path, [record(), record("Long " * 300)], perturbations={"same": []}).folder
     recomputed, backward = {}, Learner._backward
 
-    def watched(learner, layout, *rest):
-        recomputed[len(layout.tree)] = learner.policy.model.get_decoder().layers[0].training
-        return backward(learner, layout, *rest)
+    def watched(learner, packed, *rest):
+        recomputed[len(packed.tree)] = learner.policy.model.get_decoder().layers[0].training
+        return backward(learner, packed, *rest)
 
     monkeypatch.setattr(Learner, "_backward", watched)
     train(Recipe(data=str(data), model=model, out=str(tmp_path / "run"), micro_batch_tokens=600))

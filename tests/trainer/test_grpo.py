@@ -11,24 +11,25 @@ import yaml
 import tiny
 from cipr.core import Pair
 from cipr.pipeline import Dataset, build
+from cipr.policy.engine import LocalEngine, SamplerEngine, continuous
 from cipr.trainer import Policy, Recipe, Sampling, action_distribution, consistency_kl, train
-from cipr.trainer.groups import seeded
+from cipr.trainer.distributed import Distributed
 from cipr.trainer.grpo import Grpo
 from cipr.trainer.learner import Learner
 from cipr.trainer.losses import kl
-from cipr.trainer.preparation import prepare
-from cipr.trainer.processes import Processes
+from cipr.trainer.plan import prepare
 from cipr.trainer.recipe import load_recipe
-from cipr.trainer.sampling import batched, continuous
+from cipr.trainer.rollouts import derive_seed
 from cipr.transforms import Context, Relabel
 from helpers import DEMO, ROOT, all_rows, assistant, build_records, call, read_jsonl, record, user
 
 
 def setup(settings, sampler, reward):
     recipe = Recipe(**{"max_grad_norm": 1e9, "precision": "fp32"} | settings)
-    prepared = prepare(recipe, Processes())
-    learner = Learner(prepared, Processes())
-    return learner, Grpo(learner, kl, reward, sampler, lambda _: None), list(prepared.training)
+    prepared = prepare(recipe, Distributed())
+    learner = Learner(prepared.recipe, prepared.encoder.renderer, Distributed())
+    grpo = Grpo(learner, kl, reward, SamplerEngine(learner.policy, sampler), lambda _: None)
+    return learner, grpo, list(prepared.training)
 
 
 def accumulated(learner):
@@ -70,9 +71,13 @@ def test_the_shared_prompt_update_has_the_gradient_of_plain_sequences(tmp_path, 
     learner, grpo, pairs = setup(
         settings, sampler, lambda r: rewards.setdefault(r.text, random.Random(r.text).random())
     )
-    model, before, updates = learner.policy.model, copy.deepcopy(learner.policy.model), grpo.updates(pairs, 1)
+    model, before, updates = (
+        learner.policy.model,
+        copy.deepcopy(learner.policy.model),
+        grpo.minibatches(pairs, 1),
+    )
     learner.accumulate(next(updates))
-    learner.apply(0.003)
+    learner.step(0.003)
     metrics = learner.accumulate(next(updates))
 
     terms = []
@@ -106,7 +111,7 @@ def test_rows_that_repeat_a_prompt_keep_to_the_token_budget(toy, tmp_path):
     learner.policy.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: sizes.append(inputs[0].numel() * torch.is_grad_enabled())
     )
-    learner.accumulate(next(grpo.updates(pairs[:1], 1)))
+    learner.accumulate(next(grpo.minibatches(pairs[:1], 1)))
     assert max(sizes) <= 600 < sum(sizes) / 2
 
 
@@ -131,7 +136,7 @@ def test_the_rollout_kl_has_the_gradient_of_the_plain_formula(toy):
     learner, grpo, pairs = setup(
         toy | {"group_size": 5, "rescoring_weight": 0, "rollout_weight": 2}, sampler, lambda _: 0
     )
-    policy, metrics = learner.policy, learner.accumulate(next(grpo.updates(pairs[:2], 1)))
+    policy, metrics = learner.policy, learner.accumulate(next(grpo.minibatches(pairs[:2], 1)))
 
     def averaged(side, texts):
         vectors = [
@@ -162,11 +167,11 @@ def test_the_rollout_kl_has_the_gradient_of_the_plain_formula(toy):
 def test_the_rescoring_kl_compares_a_rollout_with_itself_under_other_labels(toy):
     settings = toy | {"group_size": 5, "rescoring_weight": 2, "rollout_weight": 0}
     learner, grpo, pairs = setup(settings, scripted(lambda _: REPLIES), lambda _: 0)
-    policy, metrics = learner.policy, learner.accumulate(next(grpo.updates(pairs[:1], 1)))
+    policy, metrics = learner.policy, learner.accumulate(next(grpo.minibatches(pairs[:1], 1)))
 
     values = []
     for text in REPLIES[:3]:
-        rng = random.Random(seeded(seeded(0, 1, 0), 0, 0))
+        rng = random.Random(derive_seed(derive_seed(0, 1, 0), 0, 0))
         label = Relabel().apply(pairs[0].canonical, Context(rng))
         sides = (
             with_reply(policy, label, text.replace("function_01", label.tools[0].name)),
@@ -187,7 +192,7 @@ def test_the_terms_are_subsampled_and_logged_even_with_nothing_to_read(toy):
     settings = toy | {"group_size": 5, "rescoring_sample": 2, "rollout_sample": 3}
     for replies, counts in ((REPLIES, [2, 3, 0]), ([""] * 5, [0, 0, 40])):
         learner, grpo, pairs = setup(settings, scripted(lambda _, replies=replies: replies), lambda _: 0)
-        metrics = learner.accumulate(next(grpo.updates(pairs, 1)))
+        metrics = learner.accumulate(next(grpo.minibatches(pairs, 1)))
         assert [metrics[key] for key in ("rescored_rollouts", "compared_prompts", "empty")] == counts
 
 
@@ -200,18 +205,20 @@ def test_sampling_computes_each_prompt_once_and_draws_from_the_model(architectur
         lambda _, __, given: read.append(given["input_ids"].shape), with_kwargs=True
     )
     with torch.no_grad():
-        together = batched(policy, prompts, Sampling(4, 8, 0.8, 9999))
+        together = LocalEngine(policy).generate(prompts, Sampling(4, 8, 0.8, 9999))
         hook.remove()
         assert read[0] == (3, 50)
-        assert len({len(response) for responses in together for response in responses}) > 2
+        assert len({len(response.tokens) for responses in together for response in responses}) > 2
         for (prompt, seed), responses in zip(prompts, together, strict=True):
-            chances = torch.rand((4, 8), generator=torch.Generator().manual_seed(seed))
-            for response, own in zip(responses, chances, strict=True):
-                cumulative = plain_log_probs(policy.model, prompt, response, 0.8)[1].softmax(-1).cumsum(-1)
-                assert (cumulative <= own[: len(response), None]).sum(-1).tolist() == list(response)
-                assert [token in policy.stop_tokens for token in response[:-1]] == [False] * (
-                    len(response) - 1
+            uniforms = torch.rand((4, 8), generator=torch.Generator().manual_seed(seed))
+            for (tokens, reason, log_probs), own in zip(responses, uniforms, strict=True):
+                expected, logits = plain_log_probs(policy.model, prompt, tokens, 0.8)
+                assert (logits.softmax(-1).cumsum(-1) <= own[: len(tokens), None]).sum(-1).tolist() == list(
+                    tokens
                 )
+                assert log_probs == pytest.approx(expected.tolist(), abs=1e-3)
+                stops = [token in policy.stop_tokens for token in tokens]
+                assert stops == [False] * (len(tokens) - 1) + [reason == "stop"]
 
 
 def test_continuous_batching_draws_what_the_model_would(toy):
@@ -333,4 +340,4 @@ def test_the_papers_recipes_run_scaled_down(path, paper_data, tmp_path):
     assert line["rollouts"] == 3 * full.group_size * (1 if path.stem == "toolrl" else 2)
     assert ("rescoring_kl" in line) == (path.stem in ("cipr", "no-rollout-kl", "no-twins"))
     assert ("rollout_kl" in line) == (path.stem in ("cipr", "no-rescoring-kl", "no-twins"))
-    assert Policy.load(tmp_path / "run").prompter.syntax.name == ("toolrl" if is_older else "qwen-xml")
+    assert Policy.load(tmp_path / "run").renderer.syntax.name == ("toolrl" if is_older else "qwen-xml")

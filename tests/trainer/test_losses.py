@@ -6,11 +6,11 @@ import torch
 
 import tiny
 from cipr.core import CiprError
+from cipr.policy.scoring import PackedBatch, fold
 from cipr.trainer import Policy, Recipe, action_distribution, consistency_kl
-from cipr.trainer.actions import fold
+from cipr.trainer.distributed import Distributed
 from cipr.trainer.losses import js, kl, load_divergence
-from cipr.trainer.processes import Processes
-from cipr.trainer.supervised import Supervised
+from cipr.trainer.sft import Sft
 from cipr.transforms import AddTwins
 from helpers import assistant, pair_of, sample, user
 
@@ -99,25 +99,25 @@ def test_it_is_zero_for_identical_interfaces(policy):
 def test_the_objective_equals_the_plain_formula(policy, method):
     batch = [pair_of(sample()), pair_of(sample(messages=[user("Hi."), assistant(content="Hello there.")]))]
     recipe = Recipe(data="", model="", method=method, rescoring_weight=0.5)
-    (update,) = Supervised(recipe, kl, policy.encoder, Processes()).updates(batch, 1)
-    parts = [work.score(own) for work, own in zip(update.works, policy.read_all(update.works), strict=True)]
+    (minibatch,) = Sft(recipe, kl, policy.encoder, Distributed()).minibatches(batch, 1)
+    packed = PackedBatch(minibatch.items)
+    loss, metrics = minibatch.loss(minibatch.items, packed, policy.logits(packed))
 
     total, tokens = 0, 0
     for side in [p.canonical for p in batch] + [p.perturbed for p in batch if method != "standard"]:
         prompt = policy.tokenizer.encode(policy.prompt(side.messages[:1], side.tools))
-        reply = policy.tokenizer.encode(policy.prompter.syntax.write_turn(side.messages[1]) + "<|im_end|>")
+        reply = policy.tokenizer.encode(policy.renderer.syntax.write_turn(side.messages[1]) + "<|im_end|>")
         labels = torch.tensor([[-100] * len(prompt) + reply])
         total += policy.model(torch.tensor([prompt + reply]), labels=labels).loss * len(reply)
         tokens += len(reply)
     read = [[action_distribution(policy, side) for side in (p.perturbed, p.canonical)] for p in batch]
     divergence = sum(consistency_kl(*sides) for sides in read) / 2 if method == "cipr" else torch.zeros(())
-    loss, expected = sum(loss for loss, _ in parts), total / tokens + 0.5 * divergence
+    expected = total / tokens + 0.5 * divergence
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
         *(tiny.gradient(policy.model, value) for value in (loss, expected)), rtol=0, atol=1e-4
     )
-    logged = sum(metrics.get("rescoring_kl", 0) for _, metrics in parts)
-    assert logged == pytest.approx(divergence.item(), rel=1e-2, abs=0)
+    assert metrics.get("rescoring_kl", 0) == pytest.approx(divergence.item(), rel=1e-2, abs=0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import hub_stub
 import tiny
 from cipr.core import CiprError
-from cipr.trainer import Recipe, defaults, train
+from cipr.trainer import Recipe, plan, train
 from cipr.trainer.learner import Learner
 from helpers import build_records, contents, read_jsonl, record
 
@@ -27,7 +27,7 @@ def recipe(tmp_path):
 
 def interrupted(recipe, monkeypatch):
     """In its second step, with a checkpoint after the first."""
-    apply, updates = Learner.apply, []
+    apply, updates = Learner.step, []
 
     def dying(*arguments):
         if updates:
@@ -35,7 +35,7 @@ def interrupted(recipe, monkeypatch):
         updates.append(apply(*arguments))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "apply", dying)
+        patch.setattr(Learner, "step", dying)
         train(replace(recipe, checkpoint_every=1))
 
 
@@ -109,8 +109,8 @@ def test_resuming_goes_by_the_content_of_the_code_and_the_base_model(
 
 def test_what_was_chosen_stays_and_what_was_given_must_be_given_again(recipe, tmp_path, monkeypatch):
     interrupted(replace(recipe, warmup_steps=2), monkeypatch)
-    monkeypatch.setattr(defaults, "_LAPTOP_MEMORY", 0)  # another machine
-    monkeypatch.setattr(defaults, "_HIGHEST_RATE", 1e-4)
+    monkeypatch.setattr(plan, "_LAPTOP_MEMORY", 0)  # another machine
+    monkeypatch.setattr(plan, "_HIGHEST_RATE", 1e-4)
     with pytest.raises(CiprError, match="warmup_steps was 2, and is now 1"):
         train(replace(recipe, resume=True))
     train(replace(recipe, warmup_steps=2, resume=True))

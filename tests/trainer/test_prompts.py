@@ -7,8 +7,8 @@ import pytest
 import tiny
 from cipr.core import CiprError
 from cipr.core.protocols.chat_completions import write_messages, write_tools
-from cipr.trainer.encoding import Encoder
-from cipr.trainer.prompts import Prompter
+from cipr.policy.rendering import Renderer
+from cipr.policy.tokens import Encoder
 from helpers import assistant, call, sample, text, tool, user
 
 CONVERSATION = sample(
@@ -27,7 +27,7 @@ CONVERSATION = sample(
 
 def encoder(template, notation="auto", thinking=False):
     text = template and tiny.real_template(template)
-    return Encoder(Prompter(tiny.tokenizer("merging", text), notation, thinking))
+    return Encoder(Renderer(tiny.tokenizer("merging", text), notation, thinking))
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -52,16 +52,16 @@ def encoder(template, notation="auto", thinking=False):
 )
 def test_auto_trains_turns_that_parse_back(template, name, native, opener, thinking):
     made = encoder(template, thinking=thinking)
-    prompter, decode = made.prompter, made.prompter.tokenizer.decode
-    assert (prompter.syntax.name, prompter.native, prompter.syntax.opener) == (name, native, opener)
+    renderer, decode = made.renderer, made.renderer.tokenizer.decode
+    assert (renderer.syntax.name, renderer.native, renderer.syntax.opener) == (name, native, opener)
 
     turns = made.encode(CONVERSATION, decisions=True)
 
     assert len(turns) == 3
     for turn in turns:
         assert "Start a countdown." in decode(turn.prompt)
-        assert decode(turn.completion).endswith(prompter.template.stop_tokens[0])
-        parsed = prompter.parse(decode(turn.completion), CONVERSATION.tools)
+        assert decode(turn.completion).endswith(renderer.template.stop_tokens[0])
+        parsed = renderer.parse(decode(turn.completion), CONVERSATION.tools)
         assert parsed.calls == tuple(c.replace(id="", target=None) for c in turn.message.calls)
         assert parsed.content == turn.message.content
         assert turn.is_whole
@@ -75,7 +75,7 @@ def test_each_turn_is_trained_on_the_prompt_of_inference(template, thinking):
     made = encoder(template, thinking=thinking)
     for index, turn in zip((1, 3, 7), made.encode(CONVERSATION, decisions=False), strict=True):
         history = [m if thinking else m.replace(reasoning="") for m in CONVERSATION.messages[:index]]
-        at_inference = made.prompter.tokenizer.apply_chat_template(
+        at_inference = made.renderer.tokenizer.apply_chat_template(
             write_messages(history),
             write_tools(CONVERSATION.tools),
             add_generation_prompt=True,
@@ -89,7 +89,7 @@ def test_an_inferred_syntax_parses_parallel_calls(template):
     made = encoder(template)
     source = sample(messages=[user("Go."), assistant(*(call("get_weather", city=c) for c in "abc"))])
     (turn,) = made.encode(source, decisions=True)
-    parsed = made.prompter.parse(made.prompter.tokenizer.decode(turn.completion))
+    parsed = made.renderer.parse(made.renderer.tokenizer.decode(turn.completion))
     assert [c.arguments["city"] for c in parsed.calls] == ["a", "b", "c"]
 
 
@@ -97,15 +97,15 @@ def test_an_inferred_syntax_parses_parallel_calls(template):
 def test_a_syntax_that_we_cannot_parse_still_trains(template, lead):
     made = encoder(template, thinking=True)
     (turn,) = made.encode(sample(), decisions=True)
-    assert lead in made.prompter.tokenizer.decode(turn.choices[1].root)
+    assert lead in made.renderer.tokenizer.decode(turn.choices[1].root)
     with pytest.raises(CiprError, match="choose a notation"):
-        made.prompter.parse(made.prompter.tokenizer.decode(turn.completion))
+        made.renderer.parse(made.renderer.tokenizer.decode(turn.completion))
 
 
 def test_reasoning_is_not_opened_twice():
     made = encoder("qwen3_5_think", "hermes", thinking=True)
     turn = made.encode(CONVERSATION, decisions=False)[0]
-    whole = made.prompter.tokenizer.decode(turn.prompt + turn.completion)
+    whole = made.renderer.tokenizer.decode(turn.prompt + turn.completion)
     assert "assistant\n<think>\nFirst thought.\n</think>\n\n<tool_call>" in whole
 
 
@@ -115,7 +115,7 @@ def test_with_no_call_the_gate_is_read_after_the_reasoning(template, notation):
     turn = made.encode(CONVERSATION, decisions=True)[1]
     root = turn.choices[0].root
     assert root == turn.completion[: len(root)]
-    assert made.prompter.tokenizer.decode(root).strip().endswith("</think>")
+    assert made.renderer.tokenizer.decode(root).strip().endswith("</think>")
 
 
 @pytest.mark.parametrize("template", ["qwen3", "olmo3_instruct", "mistral_medium_3_5"])
@@ -123,13 +123,13 @@ def test_an_assistant_turn_may_follow_another(template):
     made = encoder(template)
     turns = [assistant(content="One moment."), assistant(call("get_weather", city="Oslo"))]
     _, second = made.encode(sample(messages=[user("Go."), *turns]), decisions=True)
-    parsed = made.prompter.parse(made.prompter.tokenizer.decode(second.completion))
+    parsed = made.renderer.parse(made.renderer.tokenizer.decode(second.completion))
     assert (parsed.content, len(parsed.calls)) == ("", 1)
 
 
 def test_reasoning_comes_before_the_call_where_a_template_shows_it_only_with_calls():
     made = encoder("gemma4", thinking=True)
-    text = made.prompter.tokenizer.decode(made.encode(CONVERSATION, decisions=False)[0].completion)
+    text = made.renderer.tokenizer.decode(made.encode(CONVERSATION, decisions=False)[0].completion)
     assert text.index("First thought.") < text.index("get_weather")
 
 
@@ -190,34 +190,34 @@ def test_no_published_template_loses_or_repeats_anything(template):
 
     tokenizer = tiny.tokenizer("merging", tiny.real_template(template))
     for thinking in (False, True):
-        prompter = Prompter(tokenizer, "auto", thinking)
+        renderer = Renderer(tokenizer, "auto", thinking)
         for index in RULES.reference_indices():
             history, turn = RULES.messages[:index], RULES.messages[index]
-            prompt = prompter.prompt(history, RULES.tools)
+            prompt = renderer.prompt(history, RULES.tools)
             for kinds in ("Rule", "Request|Value|Result|Answer"):
                 assert pieces(prompt, kinds) == pieces(str(history), kinds)
             kinds = "Thought|Value|Answer" if thinking else "Value|Answer"
-            written = prompter.completion(prompt, history, RULES.tools, turn)
+            written = renderer.completion(prompt, history, RULES.tools, turn)
             expected = pieces(f"{turn.reasoning} {turn.content} {turn.calls}", kinds)
             assert pieces(written, "Thought|Value|Answer") == expected
 
     if re.match(r"gptoss|llama3_1$|llama3_2", template):  # one call a turn
         with pytest.raises(CiprError, match=r"leaves out a call|single tool"):
-            prompter.prompt(SWAPPED.messages, SWAPPED.tools)
+            renderer.prompt(SWAPPED.messages, SWAPPED.tools)
     else:
-        prompt = prompter.prompt(SWAPPED.messages, SWAPPED.tools)
+        prompt = renderer.prompt(SWAPPED.messages, SWAPPED.tools)
         assert pieces(prompt, "Result") == ["Result 0.", "Result 1.", "Result 2."]
 
 
 @pytest.mark.parametrize(("template", "joins"), [("qwen3", False), ("gptoss", True), ("qwen3_5_think", True)])
 def test_system_messages_are_joined_only_where_the_template_needs_it(template, joins):
-    prompter, chat = (
-        encoder(template).prompter,
+    renderer, chat = (
+        encoder(template).renderer,
         write_messages(m.replace(reasoning="") for m in RULES.messages[:-1]),
     )
     if joins:
         chat = [system("Rule A.\n\nRule B.\n\nRule C."), *(m for m in chat if m["role"] != "system")]
-    assert prompter.prompt(RULES.messages[:-1], RULES.tools) == prompter.tokenizer.apply_chat_template(
+    assert renderer.prompt(RULES.messages[:-1], RULES.tools) == renderer.tokenizer.apply_chat_template(
         chat, write_tools(RULES.tools), add_generation_prompt=True, enable_thinking=False, tokenize=False
     )
 
@@ -225,10 +225,10 @@ def test_system_messages_are_joined_only_where_the_template_needs_it(template, j
 @pytest.mark.parametrize("template", ["gemma4", "gemma4_v5", "gemma4_v7", "gemma4_v10", "diffusion_gemma"])
 @pytest.mark.parametrize("thought", ["Hm.", ""])
 def test_gemma_4_opens_its_reasoning_once_after_a_result(template, thought):
-    prompter, history = encoder(template, thinking=True).prompter, CONVERSATION.messages[:3]
-    prompt = prompter.prompt(history, CONVERSATION.tools)
+    renderer, history = encoder(template, thinking=True).renderer, CONVERSATION.messages[:3]
+    prompt = renderer.prompt(history, CONVERSATION.tools)
     turn = CONVERSATION.messages[3].replace(reasoning=thought)
-    whole = prompt + prompter.completion(prompt, history, CONVERSATION.tools, turn)
+    whole = prompt + renderer.completion(prompt, history, CONVERSATION.tools, turn)
     is_open = thought or not prompt.endswith("<tool_response|>")
     expected = f"<|channel>thought\n{thought}\n<channel|>Yes." if is_open else "Yes."
     assert whole.partition("<tool_response|>")[2].startswith(expected)
@@ -242,18 +242,18 @@ def test_gemma_4_opens_its_reasoning_once_after_a_result(template, thought):
 def test_deepseek_is_told_to_think_by_its_own_switch(template, thinking, expected):
     made = encoder(template, thinking=thinking)
     turn = made.encode(CONVERSATION, decisions=False)[0]
-    whole = made.prompter.tokenizer.decode(turn.prompt + turn.completion)
+    whole = made.renderer.tokenizer.decode(turn.prompt + turn.completion)
     assert whole.rpartition("Assistant")[2][2:].startswith(expected)
 
 
 def test_a_notation_is_written_in_the_channel_in_which_the_template_shows_it():
-    prompter, (request, turn) = encoder("gptoss", "hermes").prompter, sample().messages
-    prompt = prompter.prompt([request], [])
-    written = prompter.completion(prompt, [request], [], turn)
-    assert prompter.prompt([request, turn, request], []).startswith(
-        prompt + prompter.template.without_ending(written)
+    renderer, (request, turn) = encoder("gptoss", "hermes").renderer, sample().messages
+    prompt = renderer.prompt([request], [])
+    written = renderer.completion(prompt, [request], [], turn)
+    assert renderer.prompt([request, turn, request], []).startswith(
+        prompt + renderer.template.without_ending(written)
     )
-    parsed = prompter.parse(written)
+    parsed = renderer.parse(written)
     assert (parsed.content, parsed.calls[0].arguments) == ("", {"city": "Oslo"})
 
 
@@ -277,11 +277,11 @@ def test_a_notation_is_written_in_the_channel_in_which_the_template_shows_it():
 def test_what_a_template_would_lose_is_refused_by_name(template, fields, cause):
     source = sample(**fields)
     with pytest.raises(CiprError, match=cause):
-        encoder(template).prompter.prompt(source.messages, source.tools)
+        encoder(template).renderer.prompt(source.messages, source.tools)
 
 
 def test_a_text_that_also_stands_elsewhere_is_still_missed():
     forgetful = tiny.CHATML.replace("in messages", "in messages[-3:]")
     source = sample(messages=[user("Yes."), assistant(content="Yes.")] * 2 + [user("Yes.")])
     with pytest.raises(CiprError, match="leaves out a request"):
-        Prompter(tiny.tokenizer(template=forgetful)).prompt(source.messages, ())
+        Renderer(tiny.tokenizer(template=forgetful)).prompt(source.messages, ())

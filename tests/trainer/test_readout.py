@@ -6,12 +6,16 @@ import random
 
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tiny
 from cipr.core import NOTATIONS, Pair
-from cipr.trainer import Policy, action_distribution, packing
-from cipr.trainer.passes import agrees_with_rows, cached_pass, packed_pass, rows_pass
-from cipr.trainer.tree import TokenTree
+from cipr.policy import packing
+from cipr.policy.forward import agrees_with_rows, cached_pass, packed_pass, rows_pass
+from cipr.policy.packing import PrefixTree
+from cipr.policy.scoring import ScoreRequest
+from cipr.trainer import Policy, action_distribution
 from cipr.transforms import Canonicalize, ShuffleTools
 from helpers import TIMER, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
@@ -100,7 +104,7 @@ def test_turns_read_together_score_as_they_do_alone(architecture, run):
     policy.choose_pass = lambda tree: run
     turns = policy.encoder.encode(MULTI_TURN, decisions=True)
 
-    *spoken, silent = policy.read(MULTI_TURN, turns)
+    ((*spoken, silent),) = policy.score([ScoreRequest(MULTI_TURN, turns)])
 
     expected = []
     for turn in turns[:2]:
@@ -118,7 +122,7 @@ def test_turns_read_together_score_as_they_do_alone(architecture, run):
 
 def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch):
     monkeypatch.setattr(packing, "_BLOCK_TOKENS", 5)
-    rng, tree, model = random.Random(0), TokenTree(), tiny.model()
+    rng, tree, model = random.Random(0), PrefixTree(), tiny.model()
     for _ in range(3):
         tree.start_another()
         for _ in range(12):
@@ -225,7 +229,7 @@ def test_a_request_with_no_reference_is_read_at_the_next_turn():
 
 def test_a_real_model_reads_its_calls_in_one_pass():
     policy = Policy.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (policy.prompter.syntax.name, policy.prompter.native) == ("hermes", False)
+    assert (policy.renderer.syntax.name, policy.renderer.native) == ("hermes", False)
     assert str(policy.choose_pass).startswith("one packed pass")
     side = pair_of(sample()).perturbed
     with torch.no_grad():
@@ -254,3 +258,15 @@ def test_gradient_checkpointing_changes_nothing():
     policy.model.activation_checkpointing_enable()
     policy.model.train()
     torch.testing.assert_close(action_distribution(policy, PARALLEL).tools, before, rtol=0, atol=1e-4)
+
+
+def test_only_the_policys_own_model_gets_the_tree_attention_and_it_still_masks_padding():
+    plain, policy = tiny.model(), Policy(tiny.model(), tiny.tokenizer())
+    assert AttentionInterface()["sdpa"] is sdpa_attention_forward
+    assert [model.config._attn_implementation for model in (plain, policy.model)] == ["sdpa", "cipr_tree"]
+    padded = {"input_ids": torch.tensor([[7, 8, 9, 10]]), "attention_mask": torch.tensor([[0, 0, 1, 1]])}
+    assert torch.equal(policy.model(**padded).logits, plain(**padded).logits)
+
+    packed = action_distribution(policy, PARALLEL).tools
+    policy.model.set_attn_implementation("eager")
+    torch.testing.assert_close(action_distribution(policy, PARALLEL).tools, packed, rtol=0, atol=1e-4)

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 from cipr.core import Call, CiprError, Message, Pair
 from cipr.pipeline import Dataset, build
-from cipr.trainer import Policy, Recipe, action_distribution, cli, loop, train
-from cipr.trainer.data import Pairs
-from cipr.trainer.processes import Processes
+from cipr.trainer import Policy, Recipe, action_distribution, cli, train
+from cipr.trainer.data import DatasetStats, Pairs
+from cipr.trainer.distributed import Distributed
+from cipr.trainer.loop import validate
 from cipr.trainer.recipe import load_recipe
-from cipr.trainer.validation import validate
 from helpers import (
     DEMO,
     ROOT,
@@ -129,7 +129,7 @@ def test_validation_counts_right_and_wrong_choices(tmp_path):
     )
     policy = tiny.fit(Policy(tiny.model(), tiny.tokenizer()), [pair.canonical, misled], until=0.9)
 
-    measured = validate(policy, pairs, Processes())
+    measured = validate(policy, pairs, Distributed())
 
     assert [measured[f"{name}_accuracy"] for name in ("canonical", "perturbed", "gate")] == [1, 0, 1]
     assert measured["twin_mass"] > 0.9 and measured["rescoring_kl"] > 2
@@ -160,8 +160,8 @@ def test_a_users_divergence_is_used(recipe, tmp_path):
 def test_a_saved_model_is_prompted_as_it_was_trained(recipe, tmp_path):
     train(recipe(notation="pythonic", thinking="on"))
     train(recipe(model=str(tmp_path / "run"), overwrite=True))
-    prompter = Policy.load(tmp_path / "run").prompter
-    assert (prompter.syntax.name, prompter.thinking) == ("pythonic", True)
+    renderer = Policy.load(tmp_path / "run").renderer
+    assert (renderer.syntax.name, renderer.thinking) == ("pythonic", True)
     (tmp_path / "run/cipr.json").write_text('{"format_version": 3}')
     with pytest.raises(CiprError, match="format version 3"):
         Policy.load(tmp_path / "run")
@@ -235,7 +235,7 @@ def test_an_empty_reference_teaches_not_to_call_and_no_empty_reply(recipe, tmp_p
     )
     with pytest.raises(CiprError, match="no turn to train on calls a tool"):
         train(alone)
-    monkeypatch.setattr(loop, "check_trainable", lambda *_: None)
+    monkeypatch.setattr(DatasetStats, "check_trainable", lambda *_: None)
     train(alone)
 
     first = read_jsonl(tmp_path / "run/metrics.jsonl")[0]

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from .packing import Packing
-from .tree import ROOT, TokenTree
+from .packing import ROOT, TREE_ATTENTION, Packing, PrefixTree
 
-Pass = Callable[[PreTrainedModel, TokenTree, Sequence[int]], Tensor]
+Pass = Callable[[PreTrainedModel, PrefixTree, Sequence[int]], Tensor]
 
 _SHORT_BRANCH = 64  # smaller subtrees run side by side, repeating what they share
 _BATCH_TOKENS = 16384
 _NO_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool)  # given one of four dimensions, a model builds none
 
 
-def packed_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> Tensor:
+def packed_pass(model: PreTrainedModel, tree: PrefixTree, wanted: Sequence[int]) -> Tensor:
     """One row, in which each token attends only to its ancestors."""
     packing = Packing(tree, model.device)
     tokens, depths, nodes = torch.tensor([tree.tokens, tree.depths, range(len(tree))])[:, None, packing.nodes]
@@ -35,7 +34,7 @@ def packed_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) 
     ]
 
 
-def rows_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> Tensor:
+def rows_pass(model: PreTrainedModel, tree: PrefixTree, wanted: Sequence[int]) -> Tensor:
     """A plain row for each leaf. It works for any causal model, and repeats the prompt."""
     rows = _Rows(model, tree, wanted)
     rows.run_all(tree.paths(tree.children(ROOT)), None)
@@ -43,7 +42,7 @@ def rows_pass(model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) ->
 
 
 def row_losses(
-    model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int], gradient: Tensor, tokens: int
+    model: PreTrainedModel, tree: PrefixTree, wanted: Sequence[int], gradient: Tensor, tokens: int
 ) -> list[Callable[[], Tensor]]:
     """Passes of about `tokens` each, which together carry back a `gradient` at the wanted logits."""
     rows, place = _Rows(model, tree, wanted), {node: index for index, node in enumerate(wanted)}
@@ -57,7 +56,7 @@ def row_losses(
 
 
 def cached_pass(
-    model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int], short: int = _SHORT_BRANCH
+    model: PreTrainedModel, tree: PrefixTree, wanted: Sequence[int], short: int = _SHORT_BRANCH
 ) -> Tensor:
     """Each branch continues from a copy of its parent's cached state, through which gradients flow."""
     rows, sizes = _Rows(model, tree, wanted), tree.sizes()
@@ -78,31 +77,29 @@ class PassChooser:
     def __init__(self, model: PreTrainedModel) -> None:
         self.in_one_call = False  # whether, with gradients, the model must be called exactly once
         self._layers = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
-        config = model.config.get_text_config()
+        config = self._config = model.config.get_text_config()
         # Linear attention would run the branches together without a word, and packing knows no windows.
         kinds = set(getattr(config, "layer_types", None) or ())
         windows = (
             getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size", "window_size")
         )
-        is_plain = kinds <= {"full_attention", "sliding_attention"}
-        can_pack = (
-            is_plain and model.config._attn_implementation == "sdpa" and agrees_with_rows(model, packed_pass)
-        )
+        can_pack = kinds <= {"full_attention", "sliding_attention"} and _use_tree_attention(model)
         self._deepest_packed = min(filter(None, windows), default=math.inf) if can_pack else 0
         self._widest_packed = getattr(config, "floor_scale", math.inf)  # past it, Llama 4 goes by the row
         self._can_cache = self._deepest_packed < math.inf and agrees_with_rows(
             model, functools.partial(cached_pass, short=3)
         )
 
-    def __call__(self, tree: TokenTree) -> Pass:
+    def __call__(self, tree: PrefixTree) -> Pass:
         depth = max(tree.depths) + 1
         if depth == len(tree):
             return rows_pass  # a single row
-        if depth <= self._deepest_packed and len(tree) < self._widest_packed:
+        fits = depth <= self._deepest_packed and len(tree) < self._widest_packed
+        if fits and self._config._attn_implementation == TREE_ATTENTION:  # its owner may have set another
             return packed_pass
         return cached_pass if self._may_cache and tree.has_forks() else rows_pass
 
-    def repeats_past(self, tree: TokenTree, tokens: int) -> bool:
+    def repeats_past(self, tree: PrefixTree, tokens: int) -> bool:
         """Whether the tree would run as rows that repeat its prompts, and come to more than `tokens`."""
         is_rows = tree.has_forks() and self(tree) is rows_pass
         return is_rows and len(tree.paths(tree.children(ROOT))) * (max(tree.depths) + 1) > tokens
@@ -123,9 +120,19 @@ class PassChooser:
         return self._can_cache and not (torch.is_grad_enabled() and (drops_cache or self.in_one_call))
 
 
+def _use_tree_attention(model: PreTrainedModel) -> bool:
+    """In place of SDPA, if packing is exact with it. It stays, for layers that the backward pass reruns."""
+    if model.config._attn_implementation not in ("sdpa", TREE_ATTENTION):
+        return False
+    model.set_attn_implementation(TREE_ATTENTION)
+    if not (is_exact := agrees_with_rows(model, packed_pass)):
+        model.set_attn_implementation("sdpa")
+    return is_exact
+
+
 def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
     """Whether a pass gives the logits and a gradient of plain rows, on a small tree of every shape."""
-    tree = TokenTree()
+    tree = PrefixTree()
     for branch in (
         [20],
         [21, 22, 23],
@@ -159,6 +166,13 @@ def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
         model.train(was_training)
 
 
+def idle_pass(model: PreTrainedModel) -> Tensor:
+    """A loss of zero that passes through every layer, to keep in step with other processes."""
+    tokens = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    logits: Tensor = model(input_ids=tokens, use_cache=False).logits
+    return logits.sum() * 0
+
+
 def _logits(model: PreTrainedModel, keep: Tensor, **inputs: Any) -> Tensor:
     logits: Tensor = model(**inputs, logits_to_keep=keep).logits
     return logits if logits.ndim == 2 else logits[keep]
@@ -167,7 +181,7 @@ def _logits(model: PreTrainedModel, keep: Tensor, **inputs: Any) -> Tensor:
 class _Rows:
     """Runs paths of a tree as rows, and keeps each wanted node's logits once."""
 
-    def __init__(self, model: PreTrainedModel, tree: TokenTree, wanted: Sequence[int]) -> None:
+    def __init__(self, model: PreTrainedModel, tree: PrefixTree, wanted: Sequence[int]) -> None:
         self._model, self._tree = model, tree
         self._missing = set(wanted)
         self._nodes: list[int] = []

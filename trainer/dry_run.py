@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import CiprError
+from ..policy.rendering import shared_length
+from ..policy.tokens import Encoder, Turn
 from ..support.console import logger
-from .encoding import Encoder, Turn
-from .lengths import only_turns
+from .data import only_turns
+from .distributed import Distributed
 from .losses import load_divergence
 from .output import RunFolder
-from .preparation import check_trainable, prepare
-from .processes import Processes
+from .plan import prepare
 from .recipe import Recipe, checked
-from .vocabulary import shared_length
 
 _TURNS_SHOWN = 8
 _LEGEND = "⟦trained tokens⟧   ◆ decides whether to call   ◇ decides which tool"
 
 
 @dataclass(frozen=True)
-class Preview:
+class DryRun:
     sides: dict[str, str]
     pairs: int
     dropped: dict[str, int]
@@ -36,25 +36,25 @@ class Preview:
         return "\n".join([*sides, _LEGEND, "", counts, *lengths])
 
 
-def preview(recipe: Recipe) -> Preview:
+def dry_run(recipe: Recipe) -> DryRun:
     load_divergence(recipe.divergence)
-    prepared = prepare(checked(recipe), Processes())
-    logger.info(f"In force: {prepared.plan}.")
-    training, encoder = prepared.training, prepared.encoder
+    setup = prepare(checked(recipe), Distributed())
+    logger.info(f"In force: {setup.plan}.")
+    training, encoder = setup.training, setup.encoder
     try:
-        check_trainable(training, recipe)
+        training.stats.check_trainable(recipe)
         if recipe.out:
             RunFolder(recipe)
     except CiprError as error:
         logger.warning(f"a real run would stop: {error}")
-    pair, survey = next(iter(training)), training.survey
+    pair, stats = next(iter(training)), training.stats
     shown = (only_turns(side, range(_TURNS_SHOWN)) for side in recipe.sides(pair))
     sides = dict(zip(("canonical", "perturbed"), shown, strict=False))
-    return Preview(
+    return DryRun(
         {name: _marked(encoder, encoder.encode(side, decisions=True)) for name, side in sides.items()},
         len(training),
-        dict(survey.dropped),
-        {"longest turn": _spread(survey.lengths), "trained on both sides": _spread(survey.trained_tokens)},
+        dict(stats.dropped),
+        {"longest turn": _spread(stats.lengths), "trained on both sides": _spread(stats.trained_tokens)},
     )
 
 
@@ -62,7 +62,7 @@ def _marked(encoder: Encoder, turns: Sequence[Turn]) -> str:
     """Decoded from the very tokens that are trained on. Each turn shows only what is new in its prompt."""
 
     def decode(tokens: Sequence[int]) -> str:
-        return str(encoder.prompter.tokenizer.decode(list(tokens)))
+        return str(encoder.renderer.tokenizer.decode(list(tokens)))
 
     text, seen = "", ""
     for turn in turns:

@@ -1,0 +1,98 @@
+"""Learning from the reference turns, in `cipr-train` or in a loop of your own."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..core.jsontext import Json
+from ..core.pairs import Pair
+from ..policy.forward import idle_pass
+from ..policy.model import Policy
+from ..policy.scoring import Divergence, PackedBatch, ScoreRequest, Scores, actions_of, consistency_kl, kl
+from ..policy.tokens import Encoder, trained_turns
+from .distributed import Distributed
+from .learner import LossItem, Metrics, Minibatch
+from .recipe import Recipe
+
+Sides = list[ScoreRequest]  # of one pair: the canonical one, and then the perturbed one if that is trained
+
+
+def sft_loss(
+    scores: list[Scores], target: list[Scores], *, counts: Metrics, weight: float, divergence: Divergence
+) -> tuple[Tensor, Metrics]:
+    """One side's part in  L = -Σ log π(token) / tokens + weight · Σ D(perturbed ‖ canonical) / turns."""
+    log_probs = torch.cat([each.log_probs for each in scores])
+    loss = -log_probs.sum() / counts["tokens"]
+    metrics = {"cross_entropy": loss.item(), "trained_tokens": len(log_probs)}
+    if target:
+        turns = zip(actions_of(scores), actions_of(target), strict=True)
+        rows = [torch.stack([consistency_kl(own, other, divergence), own.twin_mass]) for own, other in turns]
+        rescoring, twin_mass = torch.stack(rows).sum(0) / counts["turns"]
+        loss = loss + weight * rescoring
+        metrics |= {"rescoring_kl": rescoring.item(), "twin_mass": twin_mass.item()}
+    return loss, metrics
+
+
+def _counts(pairs: Sequence[Sides]) -> Metrics:
+    tokens = sum(turn.targets for sides in pairs for side in sides for turn in side.turns)
+    return {"tokens": tokens, "turns": sum(len(sides[0].turns) for sides in pairs)}
+
+
+def _minibatch(pairs: Sequence[Sides], counts: Metrics, weight: float, divergence: Divergence) -> Minibatch:
+    loss = functools.partial(sft_loss, counts=counts, weight=weight, divergence=divergence)
+    items = []
+    for canonical, *others in pairs:
+        items.append(target := LossItem(canonical.sample, canonical.turns, loss))
+        items += [LossItem(side.sample, side.turns, loss, target if weight else None) for side in others]
+    return Minibatch(items)
+
+
+@dataclass(frozen=True)
+class Sft:
+    recipe: Recipe
+    divergence: Divergence
+    encoder: Encoder
+    distributed: Distributed
+
+    def minibatches(self, batch: Sequence[Pair], step: int) -> Iterator[Minibatch]:
+        weight = self.recipe.rescoring if self.recipe.method == "cipr" else 0
+        pairs = [
+            [ScoreRequest(side, self.encoder.encode(side, weight > 0)) for side in self.recipe.sides(pair)]
+            for pair in self.distributed.shard(batch)
+        ]
+        yield _minibatch(pairs, self.distributed.all_reduce(_counts(pairs)), weight, self.divergence)
+
+
+class PairCollator:
+    """A `collate_fn` for the rows of a built dataset. It tokenizes both sides, for `cipr_loss`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._encoder = policy.encoder  # and not the model, which a loader's workers would copy
+
+    def __call__(self, rows: Iterable[Json]) -> dict[str, list[Sides]]:
+        pairs = (pair for pair in map(Pair.from_row, rows) if trained_turns(pair.canonical))
+        both = ((pair.canonical, pair.perturbed) for pair in pairs)
+        return {"pairs": [[ScoreRequest(s, self._encoder.encode(s, True)) for s in sides] for sides in both]}
+
+
+def cipr_loss(
+    policy: Policy,
+    batch: Mapping[str, Sequence[Sides]],
+    *,
+    rescoring_weight: float = 0.1,
+    divergence: Divergence = kl,
+    model: PreTrainedModel | None = None,
+) -> tuple[Tensor, Metrics]:
+    """The loss of `cipr-train` on a batch from `PairCollator`, in one pass, and its terms.
+
+    If something wraps the policy's model, as DDP does, pass that as `model`.
+    """
+    if not (pairs := batch["pairs"]):  # no row had anything to teach
+        return idle_pass(policy.model if model is None else model), {"loss": 0}
+    minibatch = _minibatch(pairs, _counts(pairs), rescoring_weight, divergence)
+    packed = PackedBatch(minibatch.items)
+    return minibatch.loss(minibatch.items, packed, policy.logits(packed, model))
