@@ -20,11 +20,11 @@ from ..support.storage import Storage
 from . import fingerprints, summary
 from .commit import DONE, Owner, check_replaceable, commit, is_whole, previous_build, staging
 from .executors import Executor, LocalExecutor, make_executor
-from .export.publishing.scrubbing import settings_without_credentials, without_keys
 from .in_memory import Data, as_manifest, open_manifest
 from .manifest import Manifest, load_manifest
 from .plan import SLICE_BYTES, Plan, Scan, make_plan
 from .readers.inputs import find_inputs, load_donors
+from .scrubbing import settings_without_credentials, without_keys
 from .shards import ShardResult, Task, rejects_path, result_path
 from .store import REJECTS, BuildInfo, Dataset, Keys
 

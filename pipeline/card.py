@@ -11,7 +11,7 @@ from ..core.pairs import Pair
 from ..core.records import Sample
 from ..support.console import counted, printable
 from ..support.tables import markdown_table
-from .export.publishing.scrubbing import Scrubber
+from .scrubbing import Scrubber
 from .store import BuildInfo, RecordedManifest, RecordedSource
 
 _BODY = """\

@@ -14,7 +14,7 @@ import xxhash
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import Json, dumps, loads
 from .manifest import Manifest, Source
-from .readers.containers.raw import Numbered, RawRecord, in_batches
+from .readers.containers import Numbered, RawRecord, in_batches
 from .readers.fields import as_object, fields_of
 from .readers.inputs import Input
 from .readers.reader import FileReader, ReaderFailed

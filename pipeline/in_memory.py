@@ -26,7 +26,7 @@ from ..support.storage import Storage
 from ..transforms import Step
 from .manifest import DEFAULT_STEPS, Manifest, parse_manifest
 from .plan import make_plan
-from .readers.containers.raw import Numbered
+from .readers.containers import Numbered
 from .readers.inputs import find_inputs, load_donors
 from .shards import PairBuilder
 from .store import SCHEMA

@@ -29,7 +29,7 @@ from ..transforms import Context, perturb
 from .commit import SLICES
 from .filters import RecordFilter
 from .manifest import Manifest
-from .readers.containers.raw import Numbered, in_batches
+from .readers.containers import Numbered, in_batches
 from .readers.inputs import Input
 from .readers.reader import FileReader
 

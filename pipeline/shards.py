@@ -29,7 +29,7 @@ from ..support.storage import Storage
 from ..transforms import Canonicalize, Context, perturb
 from .commit import DONE, scratch
 from .plan import Plan, Slice
-from .readers.containers.raw import Numbered, RawRecord
+from .readers.containers import Numbered, RawRecord
 from .readers.reader import FileReader, ReaderFailed
 from .store import Shard
 from .writer import RowBuffer, ShardWriter

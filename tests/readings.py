@@ -1,4 +1,4 @@
-"""FileReader one record as a build does, and damaging it."""
+"""Reading one record as a build does, and damaging it."""
 
 import json
 import os

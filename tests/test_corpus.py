@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from cipr.core import NOTATIONS, Pair
 from cipr.pipeline import build
-from cipr.pipeline.inspect.validation import check_dataset
+from cipr.pipeline.inspect.validate import check_dataset
 from cipr.policy.rendering import Renderer
 from cipr.policy.tokens import Encoder
 from helpers import ROOT, all_rows, read_jsonl

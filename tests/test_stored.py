@@ -11,7 +11,7 @@ import tiny
 from cipr.core import CiprError, Pair
 from cipr.evaluator import compare, regrade
 from cipr.pipeline import Dataset
-from cipr.pipeline.export.publishing.contents import write_descriptions
+from cipr.pipeline.export.hub import write_descriptions
 from cipr.support.model_info import ModelInfo, TrainedSamples
 from cipr.trainer import Recipe, checkpoints, train
 from cipr.trainer.output import Ledger

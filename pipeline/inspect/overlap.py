@@ -15,7 +15,7 @@ from ...core.records import Sample
 from ...core.renaming import TOOL
 from ...support.console import progress
 from ..store import Dataset
-from .sql import Connection, database
+from .query import Connection, database
 
 REQUEST, TOOLS, CALLED = KINDS = ("first request", "set of tools", "called tool")
 _LABEL = re.compile(rf"{TOOL}_\d\d+")

@@ -12,7 +12,7 @@ from ...core.records import Sample
 from ..store import Dataset
 from .leaks import leaks
 from .overlap import Overlap, Traits, samples_of, split_pairs
-from .sql import Connection, database, rejects_of
+from .query import Connection, database, rejects_of
 
 _EXAMPLES, _MOST_CALLED = 3, 15
 

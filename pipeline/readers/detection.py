@@ -12,8 +12,7 @@ from ...core.jsontext import Json
 from ...support.console import logger
 from ..manifest import Source
 from .catalogs import is_catalog
-from .containers import WRAPPERS, RawRecord, read_records
-from .containers.delimited import header_below
+from .containers import WRAPPERS, RawRecord, header_below, read_records
 from .fields import HEADINGS, KNOWN_FIELDS, TURN_FIELDS, fields_of, look_up
 from .formats import FORMATS, Format
 from .formats.unsupported import why_unsupported

@@ -16,8 +16,7 @@ from ...support.storage import sha256
 from ..manifest import Manifest
 from ..synthetic import Generator
 from .catalogs import read_catalog
-from .containers import RawRecord, read_records
-from .containers.columnar import padded_parts
+from .containers import RawRecord, padded_parts, read_records
 from .detection import damage_of, format_of, records_of
 from .fields import fields_of
 from .folders import data_files, exports_among
@@ -155,7 +154,7 @@ def _match(
             format=format_name,
             split=start.split or (split if manifest.splits.by == "source" else None),
             file=SourceFile(name, {each: _by_id(found.path) for each, found in companions.items()}),
-            padded=frozenset(padded_parts(file.path)),
+            padded=padded_parts(file.path),
         )
         inputs.append(Input(reader, file, companions))
     if not inputs:

@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 from cipr.core import CiprError
 from cipr.pipeline import Dataset
 from cipr.pipeline.card import dataset_card
-from cipr.pipeline.export.publishing.scrubbing import Scrubber
 from cipr.pipeline.manifest import load_manifest
+from cipr.pipeline.scrubbing import Scrubber
 from helpers import ROOT, all_rows, build_records, record
 
 INFO = Dataset(ROOT / "tests/stored/dataset-v1").info

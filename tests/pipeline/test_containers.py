@@ -9,7 +9,8 @@ import pyarrow as pa
 import pytest
 
 from cipr.core import CiprError
-from cipr.pipeline.readers.containers import jsonfile, read_records
+from cipr.pipeline.readers import containers
+from cipr.pipeline.readers.containers import read_records
 from dialects import lines, table
 from helpers import record
 
@@ -23,7 +24,7 @@ def read(tmp_path, data):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 64])
 def test_values_are_cut_alike_wherever_a_chunk_ends(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(jsonfile, "_CHUNK_BYTES", size)
+    monkeypatch.setattr(containers, "_CHUNK_BYTES", size)
     rng = random.Random(size)
     records = [{"a": "".join(rng.choices('\\"[]{},\n x', k=12)), "b": [{}, [n]]} for n in range(40)]
     for text in (

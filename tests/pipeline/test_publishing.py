@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 import hub_stub
 from cipr.pipeline import Dataset, build
-from cipr.pipeline.export.publishing.command import publish
-from cipr.pipeline.inspect.validation import check_dataset
+from cipr.pipeline.cli import publish
+from cipr.pipeline.inspect.validate import check_dataset
 from cipr.support.storage import write_json
 from helpers import DEMO, all_rows, build_records, contents, record, write_jsonl
 

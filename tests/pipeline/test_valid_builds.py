@@ -8,7 +8,7 @@ import pytest
 
 from cipr.pipeline import Dataset, build
 from cipr.pipeline.inspect.schemas import schema_faults
-from cipr.pipeline.inspect.validation import check_dataset, find_faults
+from cipr.pipeline.inspect.validate import check_dataset, find_faults
 from helpers import DEMO, ROOT, assistant, build_records, call, obj, record, text, tool, user
 
 PLACE = obj({"city": text("City."), "a/b~": text("Street.")})

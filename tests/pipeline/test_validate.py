@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from cipr.core import CiprError
 from cipr.pipeline import Dataset, build
 from cipr.pipeline.cli import main
-from cipr.pipeline.inspect.validation import check_dataset, find_faults
+from cipr.pipeline.inspect.validate import check_dataset, find_faults
 from cipr.pipeline.store import SCHEMA
 from cipr.support.storage import sha256
 from helpers import TIMER, assistant, build_records, call, obj, record, text, tool, user, write_jsonl

@@ -9,8 +9,7 @@ from typing import Any
 from ....core.errors import CiprError, OverLimit
 from ....core.jsontext import MAX_RECORD_BYTES, Json, dumps, expect, loads, loads_at
 from ....support.config import parse_yaml
-from ..containers import jsonfile
-from ..containers.raw import TOO_LARGE, RawRecord
+from ..containers import TOO_LARGE, RawRecord, json_lines
 
 _HEAD_BYTES = 2**20
 _JSON_START = re.compile(r'\s*(\[|\{\s*["}])')
@@ -33,7 +32,7 @@ def load_document(path: Path) -> Any:
         except (TypeError, ValueError) as error:
             raise CiprError(f"holds a value that JSON cannot: {error}") from None
     if _JSON_LINES.match(text.lstrip()):
-        return [_parsed(record) for record in jsonfile.lines(io.BytesIO(text.encode()))]
+        return [_parsed(record) for record in json_lines(io.BytesIO(text.encode()))]
     return loads(text)
 
 

@@ -14,7 +14,7 @@ from ...transforms import STEPS
 from ..store import INDEX, REJECTS, SCHEMA, Dataset, Shard
 from .invariants import Promises, check_row
 from .overlap import REQUEST, split_overlaps
-from .sql import database, rows_of, streamed
+from .query import database, rows_of, streamed
 from .stored import Fault, require
 
 _EXAMPLES = 3

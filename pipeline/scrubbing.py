@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from ....core.jsontext import Json
-from ....support.console import REMOVED, without_credentials
-from ....transforms.sensitive import NOUNS, Unescaped
-from ...store import BuildInfo
+from ..core.jsontext import Json
+from ..support.console import REMOVED, without_credentials
+from ..transforms.sensitive import NOUNS, Unescaped
+from .store import BuildInfo
 
 _ROOT = r"(?:~[\w.-]*|\.\.|\$\{?HOME\}?|[A-Za-z]:)[/\\]|\\\\(?=\w[\w.-]+\\)"
 _PUBLIC = r"(?!hf://datasets/|cache://)"

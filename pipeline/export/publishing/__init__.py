@@ -1,1 +1,0 @@
-"""Sharing a built dataset on the Hugging Face Hub."""
