@@ -34,6 +34,11 @@ class ActionDistribution:
         call, no_call = self.gate.exp()
         return torch.cat([call * self.tools.exp().mean(0), no_call[None]])
 
+    def likeliest(self) -> list[str]:
+        """The name on offer that is likeliest at each call."""
+        names = list(self.offered)
+        return [names[n] for n in torch.stack([*self.offered.values()]).argmax(0).tolist()] if names else []
+
     def detach(self) -> "ActionDistribution":
         offered = {name: values.detach() for name, values in self.offered.items()}
         return ActionDistribution(self.gate.detach(), self.tools.detach(), offered, self.twin_mass.detach())

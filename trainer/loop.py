@@ -19,11 +19,11 @@ from accelerate.utils import set_seed
 from msgspec import structs
 
 from ..core.errors import CiprError
+from ..core.grading import grade_picks
 from ..core.pairs import Pair
-from ..core.records import Message
 from ..policy.engine import load_engine
 from ..policy.model import Policy
-from ..policy.scoring import ActionDistribution, ScoreRequest, actions_of, consistency_kl
+from ..policy.scoring import ScoreRequest, actions_of, consistency_kl
 from ..support.console import counted, logger, progress
 from ..support.model_info import ModelInfo
 from . import hub
@@ -200,11 +200,11 @@ def validate(policy: Policy, pairs: Iterable[Pair], distributed: Distributed) ->
                 (scores,) = policy.score([ScoreRequest(side, turns)])
                 actions[name] = actions_of(scores)
                 values["loss"] += (-torch.cat([each.log_probs for each in scores])).tolist()
-                for turn, made in zip(turns, actions[name], strict=True):
+                for number, (turn, made) in enumerate(zip(turns, actions[name], strict=True)):
                     calls = turn.message.calls
                     values["gate_accuracy"].append((made.gate.argmax() == 0).item() == bool(calls))
                     if calls and all(call.target is not None for call in calls):
-                        values[f"{name}_accuracy"].append(_chooses_right(made, turn.message))
+                        values[f"{name}_accuracy"].append(grade_picks(side, made.likeliest(), number).correct)
             for perturbed, canonical in zip(actions["perturbed"], actions["canonical"], strict=True):
                 values["rescoring_kl"].append(consistency_kl(perturbed, canonical).item())
                 values["twin_mass"].append(perturbed.twin_mass.item())
@@ -213,13 +213,6 @@ def validate(policy: Policy, pairs: Iterable[Pair], distributed: Distributed) ->
         distributed.all_reduce({name: f(found) for name, found in values.items()}) for f in (sum, len)
     )
     return {name: sums[name] / counts[name] for name in sums}
-
-
-def _chooses_right(actions: ActionDistribution, reference: Message) -> bool:
-    """Whether, at every call, the likeliest offered tool is one that the reference has yet to call."""
-    names = list(actions.offered)
-    likeliest = torch.stack(list(actions.offered.values())).argmax(0).tolist()
-    return all(names[best] in {call.name for call in reference.calls[n:]} for n, best in enumerate(likeliest))
 
 
 class _Watchdog:

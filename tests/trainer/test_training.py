@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from cipr.core import Call, CiprError, Message, Pair
+from cipr.core import Answers, Call, CiprError, Message, Pair
 from cipr.pipeline import Dataset, build
 from cipr.trainer import Policy, Recipe, action_distribution, cli, train
 from cipr.trainer.data import DatasetStats, Pairs
@@ -133,6 +133,18 @@ def test_validation_counts_right_and_wrong_choices(tmp_path):
 
     assert [measured[f"{name}_accuracy"] for name in ("canonical", "perturbed", "gate")] == [1, 0, 1]
     assert measured["twin_mass"] > 0.9 and measured["rescoring_kl"] > 2
+
+    # As in evaluation, the tool of another accepted answer is right too.
+    (own,) = pair.canonical.messages[1].calls
+    other = next(
+        Call(tool.name, {}, target=n) for n, tool in pair.canonical.targets().items() if n != own.target
+    )
+    either = pair.canonical.replace(
+        messages=(pair.canonical.messages[0], Message("assistant", calls=(other,)))
+    )
+    for accepted, accuracy in (((other,),), 0), (((other,), (own,)), 1):
+        side = either.replace(answers=Answers("calls", accepted))
+        assert validate(policy, [Pair(side, side)], Distributed())["canonical_accuracy"] == accuracy
 
 
 def test_dropout_adds_no_disagreement(recipe, tmp_path):
