@@ -65,9 +65,9 @@ def run(as_json: bool, **flags: Any) -> None:
 @json_option
 def regrade(folder: Path, data: str | None, as_json: bool) -> None:
     """Grade the outputs in RUN again, without the model."""
-    from . import run as runs
+    from .run import regrade
 
-    _report(lambda: runs.regrade(folder, data), as_json)
+    _report(lambda: regrade(folder, data), as_json)
 
 
 @main.command(cls=Command)
@@ -107,9 +107,9 @@ def compare(
 @json_option
 def audit(reruns: int, as_json: bool, **flags: Any) -> None:
     """Measure the noise floor: rerun the unperturbed side of DIR, and reword its requests."""
-    from . import noise
+    from .noise import audit
 
-    _report(lambda: noise.audit(read_flags(Evaluation, flags), reruns), as_json)
+    _report(lambda: audit(read_flags(Evaluation, flags), reruns), as_json)
 
 
 @main.command(cls=Command, params=flags_for(Certification, "data", *_ONLY_FOR_RUN))
@@ -117,8 +117,8 @@ def audit(reruns: int, as_json: bool, **flags: Any) -> None:
 @json_option
 def certify(as_json: bool, **flags: Any) -> None:
     """Bound how often selection among the tools in DIR stays safe while third parties add more."""
-    from .certificates import folder, runs
+    from .certificates.run import CERTIFICATE, certify
 
     settings = read_flags(Certification, flags)
-    _report(lambda: runs.certify(settings), as_json)
-    logger.info(f"Wrote {Path(settings.out) / folder.CERTIFICATE}")
+    _report(lambda: certify(settings), as_json)
+    logger.info(f"Wrote {Path(settings.out) / CERTIFICATE}")

@@ -1,30 +1,35 @@
-"""What a model said to one question."""
+"""How a model is asked and what it answers, and the clients for an endpoint and for a user's agent."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from inspect import isawaitable
+from typing import Any
 
-from anyio.from_thread import start_blocking_portal
 from msgspec import Struct, structs
 
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..core.notations import NOTATIONS
 from ..core.notations.base import thinking_switches
-from ..core.records import Call, Message
+from ..core.protocols.chat_completions import write_messages
+from ..core.records import Call, Message, Sample
 from ..core.replies import check_abstains
 from ..serving.chat_api import ChatRequest
 from ..serving.credentials import without_keys
 from ..serving.endpoint import Endpoint, EndpointError, MalformedCall, is_cut_off, token_count
+from ..support import scheduler
 from ..transforms import Canonicalize
 from .requests import EvalRequest
 from .settings import Evaluation, Mode
 
+Agent = Callable[[Sample], Message | Awaitable[Message]]
+
+# A run stops after 8 outages with no answer between them, or 64 refusals, which may be about one request.
+_PATIENCE, _OUTAGE, _REFUSAL = 64, 8, 1
+
 
 class GenerationSettings(Struct, frozen=True, kw_only=True):
-    """All that shapes an output, apart from its question. A run is resumed only under the same."""
+    """All that shapes a response, apart from its request. A run is resumed only under the same."""
 
     model: str
     weights: str | None = None  # identifies a local model's files
@@ -74,18 +79,18 @@ class EvalResponse(Struct, frozen=True, omit_defaults=True):
         cls,
         text: str,
         parse: Callable[[], Message],
-        question: EvalRequest,
+        request: EvalRequest,
         names: Sequence[str] = (),
         **facts: Any,
     ) -> "EvalResponse":
-        """`names` are the tools', if the model saw others than the question has."""
+        """`names` are the tools', if the model saw others than the request shows."""
         try:
-            reply, names = parse(), names or [tool.name for tool in question.shown.tools]
+            reply, names = parse(), names or [tool.name for tool in request.shown.tools]
             check_abstains(reply, names, facts.get("cut_off", False))
         except CiprError as error:
             return cls(text, malformed=str(error), **facts)
         calls = [(call.name, call.arguments) for call in reply.calls]
-        return cls(text, calls, content=reply.content if question.followup else None, **facts)
+        return cls(text, calls, content=reply.content if request.followup else None, **facts)
 
     @property
     def reply(self) -> Message | None:
@@ -94,80 +99,90 @@ class EvalResponse(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Client(Protocol):
-    def answer(self, questions: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
-        """An output for each question, in any order, as soon as it is there."""
+Client = scheduler.Client[EvalRequest, EvalResponse]
+Job = scheduler.Job[EvalRequest, EvalResponse, scheduler.T]
 
 
-# A run stops after 8 outages with no answer between them, or 64 refusals, which may be about one request.
-_PATIENCE, _OUTAGE, _REFUSAL = 64, 8, 1
-
-
-class EndpointClient:
+class EndpointClient(Client):
     def __init__(
-        self, url: str, key: str, extra_body: Json, asking: GenerationSettings, settings: Evaluation
+        self, url: str, key: str, extra_body: Json, generation: GenerationSettings, settings: Evaluation
     ) -> None:
         self._endpoint = Endpoint(url, key, settings.timeout, settings.retries, extra_body)
-        self._asking, self._concurrency = asking, settings.concurrency
+        self._generation = generation
+        self.capacity = self._concurrency = settings.concurrency
         self._patience, self._last_error = _PATIENCE, ""
 
-    def answer(self, questions: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
-        """Requests run on a thread of their own, so that preparing the next cannot make them time out."""
-        waiting = iter(questions)
-        running: dict[Future[EvalResponse], EvalRequest] = {}
-        with start_blocking_portal() as portal, portal.wrap_async_context_manager(self._endpoint):
-            while True:
-                for question in itertools.islice(waiting, max(0, self._width - len(running))):
-                    running[portal.start_task_soon(self._ask, question)] = question
-                if not running:
-                    break
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    yield running.pop(future), future.result()
+    def session(self) -> Endpoint:
+        return self._endpoint
+
+    def answer(self, requests: list[EvalRequest]) -> Iterator[tuple[EvalRequest, Awaitable[EvalResponse]]]:
+        return ((request, self._ask(request)) for request in requests)
+
+    def check(self) -> None:
         if self._patience <= 0:
             raise CiprError(f"{self._endpoint.shown} keeps failing ({self._last_error}): resume with --reuse")
 
-    @property
-    def _width(self) -> int:
-        """While the endpoint fails, no more are under way than it would take to stop the run."""
-        if self._patience == _PATIENCE:
-            return self._concurrency
-        return min(self._concurrency, math.ceil(self._patience / _OUTAGE))
-
-    async def _ask(self, question: EvalRequest) -> EvalResponse:
-        asking = self._asking
-        request = ChatRequest(
-            question.shown, NOTATIONS.get(asking.notation), bool(asking.thinking), asking.one_system_message
-        )
-        must_call = question.followup and question.followup.must_call
-        body: Json = {
-            "model": asking.model,
-            **request.body(),
-            "tool_choice": "required" if must_call and asking.notation == "auto" else None,
-            "temperature": asking.temperature,
-            "max_tokens": asking.max_new_tokens,
-            "chat_template_kwargs": None if asking.thinking is None else thinking_switches(asking.thinking),
-        }
+    async def _ask(self, request: EvalRequest) -> EvalResponse:
         try:
-            response = await self._endpoint.complete(body)
+            response = await self._complete(request)
         except MalformedCall as error:
-            self._patience = _PATIENCE
-            return EvalResponse(malformed=f"the endpoint could not parse it: {error}")
+            response = EvalResponse(malformed=f"the endpoint could not parse it: {error}")
         except EndpointError as error:
             self._patience -= _OUTAGE if error.outage else _REFUSAL
             self._last_error = str(error)
+            # While it fails, no more are under way than it would take to stop the run.
+            self.capacity = min(self._concurrency, math.ceil(self._patience / _OUTAGE))
             return EvalResponse(error=str(error))
-        self._patience = _PATIENCE
+        self._patience, self.capacity = _PATIENCE, self._concurrency
+        return response
+
+    async def _complete(self, request: EvalRequest) -> EvalResponse:
+        generation, thinking = self._generation, self._generation.thinking
+        notation = NOTATIONS.get(generation.notation)
+        chat = ChatRequest(request.shown, notation, bool(thinking), generation.one_system_message)
+        must_call = request.followup and request.followup.must_call
+        body: Json = {
+            "model": generation.model,
+            **chat.body(),
+            "tool_choice": "required" if must_call and not notation else None,
+            "temperature": generation.temperature,
+            "max_tokens": generation.max_new_tokens,
+            "chat_template_kwargs": None if thinking is None else thinking_switches(thinking),
+        }
+        response = await self._endpoint.complete(body)
         message, ending = response["choices"][0]["message"], response["choices"][0].get("finish_reason")
         said = {key: value for key, value in message.items() if value and key != "role"}
         is_plain = said.keys() <= {"content"} and isinstance(said.get("content", ""), str)
         identity = (response.get(key) for key in ("model", "system_fingerprint"))
         return EvalResponse.parsed(
             said.get("content", "") if is_plain else dumps(message),
-            lambda: request.parse(message, ending),
-            question,
-            request.names,
+            lambda: chat.parse(message, ending),
+            request,
+            chat.names,
             cut_off=is_cut_off(response),
             served_by=" ".join(map(str, filter(None, identity))) or None,
             prompt_tokens=token_count(response, "prompt_tokens"),
             output_tokens=token_count(response, "completion_tokens"),
         )
+
+
+class AgentClient(Client):
+    """A plain agent answers one request at a time, and an async one up to `concurrency`."""
+
+    def __init__(self, agent: Agent, concurrency: int) -> None:
+        self._agent, self.capacity = agent, concurrency
+
+    def answer(
+        self, requests: list[EvalRequest]
+    ) -> Iterator[tuple[EvalRequest, EvalResponse | Awaitable[EvalResponse]]]:
+        for request in requests:
+            reply = self._agent(request.shown)  # only the result tells, as a lambda may return a coroutine
+            yield request, self._await(request, reply) if isawaitable(reply) else self._read(request, reply)
+
+    async def _await(self, request: EvalRequest, reply: Awaitable[Message]) -> EvalResponse:
+        return self._read(request, await reply)
+
+    def _read(self, request: EvalRequest, reply: object) -> EvalResponse:
+        if not isinstance(reply, Message):
+            raise CiprError(f"the agent returned {type(reply).__name__}, not a cipr.core.Message")
+        return EvalResponse.parsed(dumps(write_messages([reply])[0]), lambda: reply, request)

@@ -1,6 +1,7 @@
-"""Runs side by side, on the turns that all of them answered."""
+"""Runs side by side, on the turns that all of them answered: as tables, Markdown and a chart."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
@@ -11,18 +12,20 @@ from msgspec import Struct, structs
 from ..core.errors import CiprError, suggest
 from ..support.console import counted
 from ..support.tables import Table, markdown_table
-from .layout import LEVELS, MEAN, TURNS, Level, Line, lines
 from .requests import ORIGINAL, Perturbation
-from .scoring import Result, read_results
-from .statistics import Estimate, Observations, difference, mcnemar, proportion
-from .store import RunInfo
-from .summary import LEGEND, TITLES, percent, words
+from .statistics import Estimate, Observations, difference, estimate, mcnemar, observe, proportion
+from .store import Result, RunInfo, read_results
+from .summary import LEGEND, MEAN, TITLES, Group, Level, group_results, percent, words
 
 Key = tuple[str, str, int, int]  # perturbation, sample, variant and turn
 Run = dict[Key, Result]
 
+_LEVELS = {"overview": "", "type": ", by type", "order": ", by the order of the tools"}
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#000000")
 
-class Score(Struct, frozen=True):
+
+class ArmScore(Struct, frozen=True):
     accuracy: Estimate
     runs: list[float]  # each pooled run's own accuracy
     same_tool: Estimate | None
@@ -35,12 +38,12 @@ class Score(Struct, frozen=True):
     drop_difference: Estimate | None = None
 
 
-class Row(Struct, frozen=True):
+class ComparisonRow(Struct, frozen=True):
     level: Level
     name: str
     order: str | None
     turns: int
-    scores: dict[str, Score]
+    scores: dict[str, ArmScore]
 
     @property
     def title(self) -> str:
@@ -51,7 +54,13 @@ class Comparison(Struct, frozen=True):
     arms: dict[str, list[str]]
     against: str
     left_out: int  # turns that some run lacks, or has no answer for
-    rows: dict[str, list[Row]]  # for each kind of turn
+    rows: dict[str, list[ComparisonRow]]  # for each kind of turn
+
+    def sections(self) -> Iterator[tuple[str, list[ComparisonRow]]]:
+        """The title and rows of each table."""
+        for (kind, rows), (level, suffix) in itertools.product(self.rows.items(), _LEVELS.items()):
+            if own := [row for row in rows if row.level == level]:
+                yield TITLES[kind] + suffix, own
 
     def omissions(self) -> Iterator[str]:
         if self.left_out:
@@ -66,10 +75,8 @@ class Comparison(Struct, frozen=True):
             notes.append("Intervals cover the choice of samples. The range shows how pooled runs differ.")
         notes += self.omissions()
         tables = (
-            Table.of(TITLES[kind] + suffix, records)
-            for kind, rows in self.rows.items()
-            for level, suffix in LEVELS.items()
-            if (records := [record for row in rows if row.level == level for record in _records(row)])
+            Table.of(title, (record for row in rows for record in _records(row)))
+            for title, rows in self.sections()
         )
         return "\n\n".join([*map(str, tables), "\n".join(notes)])
 
@@ -93,17 +100,15 @@ def compare(arms: Mapping[str, Sequence[str | Path] | str | Path], against: str 
         arm: [_read(folder, infos[folder], perturbations) for folder in own] for arm, own in folders.items()
     }
     everyone = [run for own in runs.values() for run in own]
-    shared = [key for key in everyone[0] if all(key in run and run[key].is_scored for run in everyone)]
+    shared = [
+        result
+        for key, result in everyone[0].items()
+        if all(key in run and run[key].is_scored for run in everyone)
+    ]
     if not shared:
         raise CiprError("no turn was answered in all of these runs")
-
-    rows = {}
-    for call_expected, kind in TURNS.items():
-        keys: dict[str, list[Key]] = {}
-        for key in (key for key in shared if everyone[0][key].call_expected == call_expected):
-            keys.setdefault(key[0], []).append(key)
-        if found := [row for line in lines(perturbations) if (row := _row(line, keys, runs, against))]:
-            rows[kind] = found
+    groups = group_results(shared, perturbations)
+    rows = {kind: [_row(group, runs, against) for group in own] for kind, own in groups.items()}
     left_out = len(set[Key]().union(*everyone)) - len(shared)
     return Comparison({arm: list(map(str, own)) for arm, own in folders.items()}, against, left_out, rows)
 
@@ -136,28 +141,27 @@ def _read(folder: Path, info: RunInfo, shared: list[Perturbation]) -> Run:
         wanted[ORIGINAL] = ORIGINAL
     for each in sorted(shared, key=lambda each: own[each.name], reverse=True):
         wanted[each.baseline] = own[each.name]
-    results: dict[str, list[Result]] = {}
-    for result in read_results(folder):
-        results.setdefault(result.perturbation, []).append(result)
-    return {
-        (name, r.sample_id, r.variant, r.turn): r for name in wanted for r in results.get(wanted[name], ())
-    }
-
-
-def _row(
-    line: Line, keys: Mapping[str, list[Key]], arms: Mapping[str, list[Run]], against: str
-) -> Row | None:
-    parts = list(
-        filter(None, ([key for name in names for key in keys.get(name, ())] for names in line.parts))
+    stored = read_results(folder)
+    renamed = (
+        structs.replace(result, perturbation=name)
+        for name, own_name in wanted.items()
+        for result in stored
+        if result.perturbation == own_name
     )
-    if not parts:
-        return None
+    return {_key(result): result for result in renamed}
+
+
+def _key(result: Result) -> Key:
+    return result.perturbation, result.sample_id, result.variant, result.turn
+
+
+def _row(group: Group, arms: Mapping[str, list[Run]], against: str) -> ComparisonRow:
+    def pooled(runs: list[Run], turn: Result, measure: str) -> float | None:
+        values = [getattr(run[_key(turn)], measure) for run in runs]
+        return None if None in values else sum(values) / len(values)
 
     def observed(runs: list[Run], measure: str) -> list[Observations]:
-        """Each turn's mean over the runs."""
-        values = ([(key[1], [getattr(run[key], measure) for run in runs]) for key in part] for part in parts)
-        means = ([(id_, sum(own) / len(own)) for id_, own in part if None not in own] for part in values)
-        return list(filter(None, means))
+        return observe(group.parts, lambda turn: pooled(runs, turn, measure))
 
     def changes(runs: list[Run], measure: str) -> list[Observations]:
         return [
@@ -165,14 +169,11 @@ def _row(
             for sides in zip(observed(runs, measure), observed(arms[against], measure), strict=True)
         ]
 
-    def estimate(kind: Callable[..., Estimate], observations: list[Observations]) -> Estimate | None:
-        return kind(*observations) if observations else None
-
-    scores: dict[str, Score] = {}
+    scores: dict[str, ArmScore] = {}
     for arm, runs in arms.items():
-        scores[arm] = Score(
+        scores[arm] = ArmScore(
             proportion(*observed(runs, "correct")),
-            [fmean(fmean(bool(run[key].correct) for key in part) for part in parts) for run in runs],
+            [fmean(fmean(value for _, value in part) for part in observed([run], "correct")) for run in runs],
             estimate(proportion, observed(runs, "same_tool")),
             estimate(difference, observed(runs, "drop")),
         )
@@ -186,10 +187,10 @@ def _row(
                 p_value=p_value,
                 drop_difference=estimate(difference, changes(runs, "drop")),
             )
-    return Row(line.level, line.name, line.order, sum(map(len, parts)), scores)
+    return ComparisonRow(group.level, group.name, group.order, sum(map(len, group.parts)), scores)
 
 
-def _records(row: Row) -> Iterator[dict[str, str]]:
+def _records(row: ComparisonRow) -> Iterator[dict[str, str]]:
     heading = {"interface": row.title, "turns": f"{row.turns:,}"}
     for arm, score in row.scores.items():
         is_pooled = len(score.runs) > 1
@@ -207,21 +208,12 @@ def _records(row: Row) -> Iterator[dict[str, str]]:
         heading = dict.fromkeys(heading, "")
 
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#000000")
-
-
 def markdown(comparison: Comparison) -> str:
-    parts = [
-        f"{TITLES[kind]}{suffix}:\n\n{accuracy_table(comparison, own)}"
-        for kind, rows in comparison.rows.items()
-        for level, suffix in LEVELS.items()
-        if (own := [row for row in rows if row.level == level])
-    ]
+    parts = (f"{title}:\n\n{accuracy_table(comparison, rows)}" for title, rows in comparison.sections())
     return "\n\n".join([*parts, *comparison.omissions()])
 
 
-def accuracy_table(comparison: Comparison, rows: Iterable[Row]) -> str:
+def accuracy_table(comparison: Comparison, rows: Iterable[ComparisonRow]) -> str:
     """A column for each arm, and one for each difference."""
     records = (
         {"Interface": row.title, "Turns": f"{row.turns:,}"}

@@ -1,8 +1,8 @@
-"""Asking a transformers model in this process."""
+"""The client for a transformers model in this process."""
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ..policy.rendering import Renderer
 from ..policy.scoring import ActionDistribution, ScoreRequest
 from ..policy.tokens import Encoder, Tokens, Turn
 from ..support.console import logger
-from .clients import Choice, EvalResponse, GenerationSettings
+from .clients import Choice, Client, EvalResponse, GenerationSettings
 from .requests import EvalRequest
 
 _BATCHES_SORTED_TOGETHER = 8
@@ -36,34 +36,35 @@ class _Prompt(NamedTuple):
     decisions: list[Turn]  # to read in choice mode
 
 
-class LocalClient:
-    def __init__(self, asking: GenerationSettings, batch_size: int) -> None:
-        self._asking, self._batch_size = asking, batch_size
-        self._tokenizer = load_tokenizer(asking.model)
-        self._context = context_length(asking.model)
-        self._renderer = Renderer(self._tokenizer, asking.notation, bool(asking.thinking))
+class LocalClient(Client):
+    batched = True
+
+    def __init__(self, generation: GenerationSettings, batch_size: int) -> None:
+        self._generation, self._batch_size = generation, batch_size
+        self.capacity = batch_size * _BATCHES_SORTED_TOGETHER
+        self._tokenizer = load_tokenizer(generation.model)
+        self._context = context_length(generation.model)
+        self._renderer = Renderer(self._tokenizer, generation.notation, bool(generation.thinking))
         self._encoder = Encoder(self._renderer)
-        if asking.mode == "generate":
+        if generation.mode == "generate":
             self._renderer.check_parsable()
         logger.info(f"Notation: {self._renderer}.")
 
-    def answer(self, requests: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
-        waiting = iter(requests)
+    def answer(self, requests: list[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
         try:
-            while window := list(itertools.islice(waiting, self._batch_size * _BATCHES_SORTED_TOGETHER)):
-                yield from self._answer_all(window)
+            yield from self._answer_all(requests)
         except torch.OutOfMemoryError:
             raise CiprError("the device ran out of memory: resume with a lower --batch-size") from None
 
     @functools.cached_property
     def _policy(self) -> Policy:
         """Loaded on first use: a finished run needs no weights."""
-        asking = self._asking
-        dtype = torch.bfloat16 if asking.precision == "bf16" else torch.float32
-        model = load_model(asking.model, dtype).to(_device()).eval()
-        if asking.mode == "choice" and dtype != torch.float32:
+        generation = self._generation
+        dtype = torch.bfloat16 if generation.precision == "bf16" else torch.float32
+        model = load_model(generation.model, dtype).to(_device()).eval()
+        if generation.mode == "choice" and dtype != torch.float32:
             _keep_logits_in_float32(model)
-        return Policy(model, self._tokenizer, asking.notation, bool(asking.thinking))
+        return Policy(model, self._tokenizer, generation.notation, bool(generation.thinking))
 
     def _answer_all(self, requests: list[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
         """Prompts of like length go together, to spare padding."""
@@ -74,7 +75,7 @@ class LocalClient:
             except CiprError as error:
                 failures.append((request, EvalResponse(error=str(error))))
         prompts.sort(key=lambda prompt: len(prompt.tokens))
-        answer = self._choose if self._asking.mode == "choice" else self._generate
+        answer = self._choose if self._generation.mode == "choice" else self._generate
         for _, group in itertools.groupby(prompts, lambda prompt: prompt.room):
             while batch := list(itertools.islice(group, self._batch_size)):
                 yield from zip((prompt.request for prompt in batch), answer(batch), strict=True)
@@ -82,7 +83,7 @@ class LocalClient:
 
     def _encode(self, request: EvalRequest) -> _Prompt:
         shown = request.shown
-        if self._asking.mode == "generate":
+        if self._generation.mode == "generate":
             tokens = self._encoder.prompt(shown, len(shown.messages))
             return _Prompt(request, tokens, self._room_after(tokens), [])
         turn = self._encoder.turn(shown, len(shown.messages) - 1, decisions=True)
@@ -91,7 +92,7 @@ class LocalClient:
         )
 
     def _room_after(self, tokens: Tokens) -> int:
-        context, most = self._context, self._asking.max_new_tokens
+        context, most = self._context, self._generation.max_new_tokens
         if context and len(tokens) >= context:
             raise CiprError(f"the prompt does not fit the model's context of {context:,} tokens")
         return min(most, context - len(tokens)) if context else most
@@ -105,10 +106,14 @@ class LocalClient:
 
     def _generate(self, batch: list[_Prompt]) -> Iterator[EvalResponse]:
         """Each request has its own seed, so that its reply does not depend on its batch."""
-        policy, asking, room = self._policy, self._asking, batch[0].room
-        seeded = [(prompt.tokens, int(prompt.request.key[:8], 16) ^ (asking.seed or 0)) for prompt in batch]
+        policy, generation, room = self._policy, self._generation, batch[0].room
+        seeded = [
+            (prompt.tokens, int(prompt.request.key[:8], 16) ^ (generation.seed or 0)) for prompt in batch
+        ]
         whole_batch = len(batch) * (len(batch[-1].tokens) + room)
-        responses = LocalEngine(policy).generate(seeded, Sampling(1, room, asking.temperature, whole_batch))
+        responses = LocalEngine(policy).generate(
+            seeded, Sampling(1, room, generation.temperature, whole_batch)
+        )
         for (request, tokens, *_), (response,) in zip(batch, responses, strict=True):
             new = list(response.content)
             text = self._tokenizer.decode(new, clean_up_tokenization_spaces=False)

@@ -15,17 +15,18 @@ from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure
 from ..core.jsontext import dumps
 from ..core.protocols.chat_completions import write_tools
+from ..support.scheduler import Scheduler
 from ..support.storage import json_bytes
 from ..support.tables import Table
 from ..transforms import Context, RewordRequest
 from ..transforms.requests import Rewording
-from .asking import ask
+from .clients import Agent
 from .requests import EvalRequest
-from .run import Agent, prepare
-from .scoring import Result, has_fewer_answers, judge, parquet_bytes, result_of
-from .settings import Evaluation, checked
+from .run import ask, resolve
+from .scoring import result_of, score
+from .settings import Evaluation
 from .statistics import Estimate, Z, proportion
-from .store import FORMAT_VERSION, RESULTS, RUN, SUMMARY, RunInfo, open_run, store
+from .store import FORMAT_VERSION, SUMMARY, Result, RunInfo, open_run, save_run
 from .summary import Health, count_failures, percent, words
 
 _SIZES = (25, 50, 100, 250, 500, 1000, 2500)
@@ -56,71 +57,65 @@ class Audit(Struct, frozen=True, kw_only=True):
     noise: dict[str, Noise]  # of the reruns, and of the rewordings
 
     def __str__(self) -> str:
-        def table(title: str, heading: str, rows: dict[str, Callable[[Noise], str]]) -> str:
-            records = (
-                {heading: label} | {arm: cell(n) for arm, n in self.noise.items()}
-                for label, cell in rows.items()
-            )
-            return str(Table.of(title, records))
-
-        def at(size: int) -> Callable[[Noise], str]:
-            return lambda noise: (
-                f"±{100 * Z * noise.standard_errors[size]:.1f}" if noise.item_sd else "no flip seen"
-            )
-
-        def share(failure: Failure) -> Callable[[Noise], str]:
-            return lambda noise: f"{100 * noise.failure_shares.get(failure, 0):.1f}"
-
-        measures: dict[str, Callable[[Noise], str]] = {
-            "runs": lambda n: str(len(n.scores)),
-            "accuracy (%)": lambda n: (
-                f"{100 * min(n.scores.values()):.1f} to {100 * max(n.scores.values()):.1f}"
+        tables = (
+            Table.of(f"Noise floor on {self.items:,} items", self._records("measure", self._measures)),
+            Table.of(
+                "The gap between two scores that noise alone explains (95%, in points)",
+                self._records("items", self._gaps),
             ),
-            "items that ever flip (%)": lambda n: percent(n.ever_flip),
-            "correlation between runs": lambda n: (
-                "undefined" if n.correlation is None else f"{n.correlation:.3f}"
-            ),
-            "paired SD per item (points)": lambda n: f"{100 * n.item_sd:.2f}",
-            "  in the median pair": lambda n: f"{100 * n.item_sd_median:.2f}",
-            "paired SD per score (points)": lambda n: f"{100 * n.score_sd:.2f}",
-            "  as the items predict it": lambda n: f"{100 * n.standard_errors[self.items]:.2f}",
-        }
-        sizes = {f"{size:,}": at(size) for size in self.noise["reruns"].standard_errors}
-        failures = {
-            words(f): share(f) for f in FAILURES if any(f in n.failure_shares for n in self.noise.values())
-        }
+            Table.of("Shares of the failures (%)", self._records("failure", self._failures)),
+        )
         left_out = f", less {self.left_out:,} with errors" if self.left_out else ""
-        parts = [
-            table(f"Noise floor on {self.items:,} items", "measure", measures),
-            table("The gap between two scores that noise alone explains (95%, in points)", "items", sizes),
-            table("Shares of the failures (%)", "failure", failures) if failures else "",
-            "\n".join(
-                [f"Item list: {self.items_hash}{left_out}", *self.health.warnings(), *self.run.warnings()]
-            ),
-        ]
-        return "\n\n".join(filter(None, parts))
+        notes = [f"Item list: {self.items_hash}{left_out}", *self.health.warnings(), *self.run.warnings()]
+        return "\n\n".join([*(str(table) for table in tables if table.rows), "\n".join(notes)])
+
+    def _records(self, heading: str, column: Callable[[Noise], dict[str, str]]) -> Iterator[dict[str, str]]:
+        columns = {arm: column(noise) for arm, noise in self.noise.items()}
+        for label in columns["reruns"]:
+            yield {heading: label} | {arm: cells[label] for arm, cells in columns.items()}
+
+    def _measures(self, noise: Noise) -> dict[str, str]:
+        scores, correlation = noise.scores.values(), noise.correlation
+        return {
+            "runs": str(len(scores)),
+            "accuracy (%)": f"{100 * min(scores):.1f} to {100 * max(scores):.1f}",
+            "items that ever flip (%)": percent(noise.ever_flip),
+            "correlation between runs": "undefined" if correlation is None else f"{correlation:.3f}",
+            "paired SD per item (points)": f"{100 * noise.item_sd:.2f}",
+            "  in the median pair": f"{100 * noise.item_sd_median:.2f}",
+            "paired SD per score (points)": f"{100 * noise.score_sd:.2f}",
+            "  as the items predict it": f"{100 * noise.standard_errors[self.items]:.2f}",
+        }
+
+    def _gaps(self, noise: Noise) -> dict[str, str]:
+        return {
+            f"{size:,}": f"±{100 * Z * error:.1f}" if noise.item_sd else "no flip seen"
+            for size, error in noise.standard_errors.items()
+        }
+
+    def _failures(self, noise: Noise) -> dict[str, str]:
+        seen = (name for name in FAILURES if any(name in each.failure_shares for each in self.noise.values()))
+        return {words(name): f"{100 * noise.failure_shares.get(name, 0):.1f}" for name in seen}
 
 
 def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) -> Audit:
     """Ask the unperturbed side `reruns` times, and once in each of four rewordings."""
     if reruns < 2:
         raise CiprError("--reruns should be at least 2")
-    settings = checked(settings)
+    settings = settings.checked()
     folder = Path(settings.out)
-    info, trials, respondent = prepare(settings, "audit", agent)
-    items = trials.unperturbed()
+    info, requests, client = resolve(settings, "audit", agent)
+    items = requests.unperturbed()
     arms = {"reruns": [f"rerun-{n}" for n in range(1, reruns + 1)], "rewordings": list(get_args(Rewording))}
     names = list(itertools.chain(*arms.values()))
 
-    def questions(advance: Callable[[], None]) -> Iterator[EvalRequest]:
-        for name, item in itertools.product(names, items):
-            yield _variant(item, name)
-            advance()
+    def variants() -> Iterator[EvalRequest]:
+        return (_variant(item, name) for name in names for item in items)
 
-    with open_run(folder, info, settings.reuse) as (info, journal):
-        if stopped := ask(respondent, journal, questions, len(names) * len(items)):
-            raise stopped
-        results = [result_of(each, judge(each, journal[each])) for each in questions(lambda: None)]
+    with open_run(folder, info, settings.reuse) as (info, cache):
+        jobs = (ask([request]) for request in variants())
+        Scheduler({"model": client}, cache, cache.has_answers).run("Asking", jobs, len(names) * len(items))
+        results = [result_of(score(request, cache[request])) for request in variants()]
         health = Health.of(results)
         health.check_answered()
         by_item = [results[place :: len(items)] for place in range(len(items))]
@@ -139,8 +134,7 @@ def audit(settings: Evaluation, reruns: int = 10, agent: Agent | None = None) ->
                 for arm, own in arms.items()
             },
         )
-        files = {RUN: json_bytes(info), RESULTS: parquet_bytes(results), SUMMARY: json_bytes(found)}
-        store(folder, files, health.shortfall(info, found), has_fewer_answers(results, folder))
+        save_run(folder, info, results, {SUMMARY: json_bytes(found)}, health.shortfall(info, found))
     return found
 
 

@@ -1,105 +1,84 @@
-"""Repair and its control. Their requests are questions like any other, so they are kept and resumed."""
+"""Repair, beside a plain retry of the same replies: their requests, and what each gained and cost.
+
+The follow-ups are requests like any other, so they are cached and resumed.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from ..core.errors import CiprError
 from ..core.notations.base import END_THINK
-from ..core.records import Tool
 from ..serving.faults import garbled_in
 from ..serving.repair import Draft, Procedure, plain_retry, repair
-from .asking import ask
-from .clients import Client, EvalResponse
-from .layout import Line
-from .requests import EvalRequest, Trials
-from .scoring import Result, Verdict, judge, result_of
-from .statistics import Estimate, mcnemar, proportion
-from .store import ResponseCache
-
-_ROUNDS = ("first follow-up", "second follow-up")
+from .clients import EvalResponse, Job
+from .requests import EvalRequest
+from .scoring import Verdict, result_of, score
+from .statistics import Estimate, estimate, mcnemar, observe, proportion
+from .store import ResponseCache, Result
 
 
-class _Course(NamedTuple):
-    output: EvalResponse  # the first one, with any mended calls
-    followups: list[tuple[EvalRequest, EvalResponse]]
+class _Outcome(NamedTuple):
+    response: EvalResponse  # the first one, with any mended calls
+    followups: list[EvalResponse]
 
     @property
     def tokens(self) -> int | None:
-        counts = [n for _, output in self.followups for n in (output.prompt_tokens, output.output_tokens)]
-        is_known = self.output.prompt_tokens is not None
-        return sum(filter(None, counts)) if is_known else None
+        counts = [n for each in self.followups for n in (each.prompt_tokens, each.output_tokens)]
+        return None if self.response.prompt_tokens is None else sum(filter(None, counts))
 
 
-def ask_followups(respondent: Client, journal: ResponseCache, trials: Trials) -> CiprError | None:
-    """In rounds, since a second request depends on the reply to the first."""
-
-    def questions(step: int, advance: Callable[[], None]) -> Iterator[EvalRequest]:
-        for question, _ in trials.each(advance):
-            for procedure in (repair, plain_retry):
-                yield from (q for q, _ in _follow(procedure, question, journal).followups[step : step + 1])
-
-    for step, noun in enumerate(_ROUNDS):
-        if stopped := ask(respondent, journal, functools.partial(questions, step), trials.total_rows, noun):
-            return stopped
-    return None
+def follow_up(request: EvalRequest, first: EvalResponse) -> Job[tuple[_Outcome, _Outcome]]:
+    """Ask what repair needs after the `first` response, and then what a plain retry does."""
+    parsed, tools = _parsed(first, request), request.shown.tools
+    repaired = yield from _follow(repair(parsed, tools), request, first)
+    retried = yield from _follow(plain_retry(parsed, tools), request, first)
+    return repaired, retried
 
 
-def after_repair(question: EvalRequest, first: Verdict, journal: ResponseCache) -> tuple[Verdict, Result]:
-    """What an application would get, and what that took."""
+def _follow(procedure: Procedure, request: EvalRequest, first: EvalResponse) -> Job[_Outcome]:
+    responses = []
+    try:
+        followup = next(procedure)
+        while True:
+            responses += yield [dataclasses.replace(request, followup=followup)]
+            followup = procedure.send(_parsed(responses[-1], request))
+    except StopIteration as end:
+        if not end.value:
+            return _Outcome(first, responses)
+        calls = [(call.name, call.arguments) for call in end.value]
+        return _Outcome(structs.replace(first, calls=calls, malformed=None), responses)
 
-    def judged(course: _Course) -> Verdict:
-        return judge(question, course.output) if course.followups else first
 
-    repaired, retried = _follow(repair, question, journal), _follow(plain_retry, question, journal)
-    verdict, control = judged(repaired), judged(retried)
-    errors = (output.error for _, output in (*repaired.followups, *retried.followups))
+def _parsed(response: EvalResponse, request: EvalRequest) -> Draft:
+    if response.reply:
+        return Draft(response.reply.calls, response.content or "", response.cut_off)
+    garbled = garbled_in(response.text.rpartition(END_THINK)[2], [tool.name for tool in request.shown.tools])
+    attempts = (garbled.replace(cause=response.malformed),) if garbled else ()
+    return Draft(attempts, cut_off=response.cut_off)
+
+
+def after_repair(first: Verdict, cache: ResponseCache) -> tuple[Verdict, Result]:
+    """What an application would get, and what that took. A follow-up that was not asked counts as failed."""
+    repaired, retried = cache.replay(follow_up(first.request, first.response))
+    verdict, control = (
+        score(first.request, each.response) if each.followups else first for each in (repaired, retried)
+    )
+    errors = (response.error for response in repaired.followups + retried.followups)
     return verdict, structs.replace(
-        result_of(question, verdict),
-        first_correct=first.grade.correct if first.grade else None,
+        result_of(verdict),
+        first_correct=first.correct,
         repair_requests=len(repaired.followups),
         repair_tokens=repaired.tokens,
-        retry_correct=control.grade.correct if control.grade else None,
+        retry_correct=control.correct,
         retry_requests=len(retried.followups),
         retry_tokens=retried.tokens,
         followup_error=next(filter(None, errors), None),
     )
 
 
-def _follow(
-    procedure: Callable[[Draft, Sequence[Tool]], Procedure], question: EvalRequest, journal: ResponseCache
-) -> _Course:
-    """Replays the journal. A request that has no answer there counts as one that failed."""
-    course = _Course(journal[question], [])
-    if course.output.error:
-        return course
-    tools = question.shown.tools
-    steps = procedure(_draft(course.output, tools), tools)
-    try:
-        followup = next(steps)
-        while True:
-            asked = dataclasses.replace(question, followup=followup)
-            course.followups.append((asked, journal[asked]))
-            followup = steps.send(_draft(journal[asked], tools))
-    except StopIteration as end:
-        if not end.value:
-            return course
-        calls = [(call.name, call.arguments) for call in end.value]
-        return course._replace(output=structs.replace(course.output, calls=calls, malformed=None))
-
-
-def _draft(output: EvalResponse, tools: Sequence[Tool]) -> Draft:
-    if output.reply:
-        return Draft(output.reply.calls, output.content or "", output.cut_off)
-    garbled = garbled_in(output.text.rpartition(END_THINK)[2], [tool.name for tool in tools])
-    attempts = (garbled.replace(cause=output.malformed),) if garbled else ()
-    return Draft(attempts, cut_off=output.cut_off)
-
-
-class Arm(Struct, frozen=True, kw_only=True):
+class RepairArm(Struct, frozen=True, kw_only=True):
     accuracy: Estimate
     recovered: int  # turns that were wrong at first, and are now right
     harmed: int  # the reverse
@@ -109,66 +88,39 @@ class Arm(Struct, frozen=True, kw_only=True):
     token_share: float | None  # of the first requests' tokens
 
 
-class Recovery(Struct, frozen=True, kw_only=True):
+class RepairRow(Struct, frozen=True, kw_only=True):
     name: str
     turns: int
     invalid: int  # turns whose first reply held an invalid call
     before: Estimate
-    repair: Arm
-    retry: Arm
+    repair: RepairArm
+    retry: RepairArm
     p_value: float  # of the difference between the two
 
 
-class _Outcome(NamedTuple):
-    correct: bool | None
-    requests: int | None
-    tokens: int | None
+def repair_row(name: str, parts: list[list[Result]], broken: list[Result]) -> RepairRow:
+    """`broken` are the turns among them whose first reply was right unperturbed, and is wrong here."""
+    rows = [row for part in parts for row in part]
+    first_tokens = sum((row.prompt_tokens or 0) + (row.output_tokens or 0) for row in rows)
 
-
-def recoveries(lines: Iterable[Line], rows: Mapping[str, list[Result]]) -> Iterator[Recovery]:
-    """For each line of the overview. `rows` are by perturbation."""
-    right_at_first = {
-        (name, row.sample_id, row.turn) for name, own in rows.items() for row in own if row.first_correct
-    }
-
-    def was_broken(row: Result) -> bool:
-        return not row.first_correct and (row.baseline, row.sample_id, row.turn) in right_at_first
-
-    for line in (line for line in lines if line.level == "overview"):
-        found = ([r for name in names for r in rows.get(name, ()) if r.is_scored] for names in line.parts)
-        if not (parts := list(filter(None, found))):
-            continue
-        changes = ([(r.sample_id, bool(r.correct) - bool(r.retry_correct)) for r in part] for part in parts)
-        yield Recovery(
-            name=line.name,
-            turns=sum(map(len, parts)),
-            invalid=sum(bool(row.repair_requests) for part in parts for row in part),
-            before=_share(parts, lambda row: row.first_correct),
-            repair=_arm(parts, was_broken, lambda r: _Outcome(r.correct, r.repair_requests, r.repair_tokens)),
-            retry=_arm(
-                parts, was_broken, lambda r: _Outcome(r.retry_correct, r.retry_requests, r.retry_tokens)
-            ),
-            p_value=mcnemar(*changes)[2],
+    def arm(prefix: str, is_right: Callable[[Result], bool | None]) -> RepairArm:
+        tokens = sum(getattr(row, f"{prefix}_tokens") or 0 for row in rows)
+        return RepairArm(
+            accuracy=proportion(*observe(parts, is_right)),
+            recovered=sum(bool(is_right(row) and not row.first_correct) for row in rows),
+            harmed=sum(bool(row.first_correct and not is_right(row)) for row in rows),
+            recovery=estimate(proportion, observe([broken], is_right)),
+            requests=sum(getattr(row, f"{prefix}_requests") or 0 for row in rows),
+            tokens=tokens if first_tokens else None,
+            token_share=tokens / first_tokens if first_tokens else None,
         )
 
-
-def _arm(
-    parts: list[list[Result]], was_broken: Callable[[Result], bool], outcome: Callable[[Result], _Outcome]
-) -> Arm:
-    rows = [row for part in parts for row in part]
-    broken = list(filter(was_broken, rows))
-    first_tokens = sum((row.prompt_tokens or 0) + (row.output_tokens or 0) for row in rows)
-    tokens = sum(outcome(row).tokens or 0 for row in rows)
-    return Arm(
-        accuracy=_share(parts, lambda row: outcome(row).correct),
-        recovered=sum(bool(outcome(row).correct and not row.first_correct) for row in rows),
-        harmed=sum(bool(row.first_correct and not outcome(row).correct) for row in rows),
-        recovery=_share([broken], lambda row: outcome(row).correct) if broken else None,
-        requests=sum(outcome(row).requests or 0 for row in rows),
-        tokens=tokens if first_tokens else None,
-        token_share=tokens / first_tokens if first_tokens else None,
+    return RepairRow(
+        name=name,
+        turns=len(rows),
+        invalid=sum(bool(row.repair_requests) for row in rows),
+        before=proportion(*observe(parts, lambda row: row.first_correct)),
+        repair=arm("repair", lambda row: row.correct),
+        retry=arm("retry", lambda row: row.retry_correct),
+        p_value=mcnemar(*observe(parts, lambda row: bool(row.correct) - bool(row.retry_correct)))[2],
     )
-
-
-def _share(parts: list[list[Result]], is_right: Callable[[Result], bool | None]) -> Estimate:
-    return proportion(*([(row.sample_id, bool(is_right(row))) for row in part] for part in parts))

@@ -1,4 +1,4 @@
-"""The turns that a perturbation changed, kept for the report."""
+"""`report.html`: the tables, charts, and the turns that a perturbation changed, side by side."""
 
 import bisect
 import math
@@ -8,20 +8,19 @@ from typing import Any, Literal, NamedTuple, get_args
 from ..core.grading import FAILURES
 from ..core.jsontext import Json
 from ..support.pages import message_text, render_page, tool_text
-from .requests import EvalRequest
 from .scoring import Verdict
 from .summary import LEGEND, TITLES, Summary, SummaryRow, percent, summary_tables, words
 
-Side = tuple[EvalRequest, Verdict]
 Direction = Literal["broke", "fixed", "changed"]
 
 _SHOWN, _FEWEST_OF_A_KIND = 600, 5  # a browser must be able to open the page
+_MOST_TOOLS, _MOST_MESSAGES = 24, 6
 
 
 class Flip(NamedTuple):
     direction: Direction
-    before: Side
-    after: Side
+    before: Verdict
+    after: Verdict
 
 
 class Flips:
@@ -32,27 +31,23 @@ class Flips:
         self._kept: dict[tuple[str, Direction], list[Flip]] = {}
         self._most = max(_FEWEST_OF_A_KIND, _SHOWN // (3 * perturbations))
 
-    def consider(self, before: Side, after: Side) -> None:
-        (_, old), (question, new) = before, after
-        if not (old.grade and new.grade):
+    def consider(self, before: Verdict, after: Verdict) -> None:
+        if not (before.grade and after.grade):
             return
-        direction: Direction = "broke" if old.grade.correct else "fixed"
-        if old.grade.correct == new.grade.correct:
-            if (old.tools, old.arguments) == (new.tools, new.arguments):
+        direction: Direction = "broke" if before.correct else "fixed"
+        if before.correct == after.correct:
+            if (before.tools, before.arguments) == (after.tools, after.arguments):
                 return
             direction = "changed"
         self.total += 1
-        kept = self._kept.setdefault((question.perturbation, direction), [])
-        bisect.insort(kept, Flip(direction, before, after), key=lambda flip: flip.after[0].key)
+        kept = self._kept.setdefault((after.request.perturbation, direction), [])
+        bisect.insort(kept, Flip(direction, before, after), key=lambda flip: flip.after.request.key)
         del kept[self._most :]
 
     def __iter__(self) -> Iterator[Flip]:
         """Those that broke come first."""
         kinds = sorted(self._kept, key=lambda kind: get_args(Direction).index(kind[1]))
         return (flip for kind in kinds for flip in self._kept[kind])
-
-
-_MOST_TOOLS, _MOST_MESSAGES = 24, 6
 
 
 def report_page(summary: Summary, flips: Flips) -> str:
@@ -111,21 +106,21 @@ def _chart(types: list[SummaryRow]) -> Json | None:
 
 
 def _flip(flip: Flip) -> Json:
-    question = flip.after[0]
-    request = next((m.content for m in reversed(question.shown.messages) if m.role == "user"), "")
+    request = flip.after.request
+    text = next((m.content for m in reversed(request.shown.messages) if m.role == "user"), "")
     return {
         "direction": flip.direction,
-        "question": question,
-        "request": request[:120],
+        "request": request,
+        "text": text[:120],
         "sides": [_side(flip.before, flip.after), _side(flip.after, flip.before)],
     }
 
 
-def _side(side: Side, other: Side) -> Json:
+def _side(verdict: Verdict, other: Verdict) -> Json:
     """As the model saw it. What the other side lacks is marked, and goes first where not all fits."""
-    (question, verdict), opposite = side, other[0].shown
-    shown, sample = question.with_roles, question.sample
-    messages = shown.messages[:-1] if question.mode == "choice" else shown.messages
+    request, opposite = verdict.request, other.request.shown
+    shown, sample = request.with_roles, request.sample
+    messages = shown.messages[:-1] if request.mode == "choice" else shown.messages
     known: set[Any] = {tool_text(tool) for tool in opposite.tools} | set(map(message_text, opposite.messages))
     called = {tool.origin.position for tool in sample.called_tools()}
     ranked = sorted(
@@ -133,9 +128,9 @@ def _side(side: Side, other: Side) -> Json:
     )
     kept = set(map(id, ranked[:_MOST_TOOLS]))
     return {
-        "name": question.perturbation,
+        "name": request.perturbation,
         "verdict": verdict,
-        "reference": message_text(sample.messages[sample.reference_index(question.turn)].replace(content="")),
+        "reference": message_text(sample.messages[sample.reference_index(request.turn)].replace(content="")),
         "messages": [
             (m.role, text := message_text(m), text not in known) for m in messages[-_MOST_MESSAGES:]
         ],

@@ -1,12 +1,11 @@
-"""Which rows of a dataset a run covers, and how its perturbations relate."""
+"""From rows to requests: which rows a run covers, and each of their turns under its two interfaces."""
 
 import functools
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 from msgspec import Struct
@@ -79,35 +78,6 @@ def select(
     return Selection(dataset.location, split, limit, perturbations)
 
 
-class Rows:
-    """The selected rows. A limit takes samples by hash, so that they come from every source."""
-
-    def __init__(self, selection: Selection) -> None:
-        self.dataset, self._split = Dataset(selection.folder), selection.split
-        rows = Counter(
-            row["sample_id"] for row in self.dataset.rows(selection.perturbations[0].name, self._split)
-        )
-        self.samples = set(sorted(rows, key=_hash)[: selection.limit])
-        self.per_perturbation = sum(rows[sample] for sample in self.samples)
-        self._prepare = Counter(map(_plain_name, _step_names(self.dataset.info.manifest["prepare"])))
-
-    def of(self, perturbation: str) -> Iterator[Json]:
-        return (
-            row for row in self.dataset.rows(perturbation, self._split) if row["sample_id"] in self.samples
-        )
-
-    def unperturbed(self, perturbation: str) -> Iterator[tuple[str, Sample]]:
-        """Each sample's id, and its unperturbed side."""
-        rows = (row for row in self.of(perturbation) if row["variant"] == 0)
-        return ((row["sample_id"], Pair.from_row(row).canonical) for row in rows)
-
-    def is_skipped(self, row: Json) -> bool:
-        """Whether one of the perturbation's own steps could not apply. `prepare` changes both sides alike."""
-        is_unchanged = all(row[part] == row[f"perturbed_{part}"] for part in ("messages", "tools"))
-        own = Counter(map(_plain_name, row["skipped"])) - self._prepare
-        return bool(own or (row["skipped"] and is_unchanged))
-
-
 def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
     """A perturbation may be asked for by any line of the tables that it is part of."""
     configs = dataset.info.configs
@@ -140,8 +110,34 @@ def _types(dataset: Dataset, names: list[str]) -> dict[str, tuple[str, str | Non
     return types
 
 
-def _step_names(steps: list[Json]) -> Iterator[str]:
-    return (name for step in steps for name in step)
+class Rows:
+    """The selected rows. A limit takes samples by hash, so that they come from every source."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.dataset, self._split = Dataset(selection.folder), selection.split
+        rows = Counter(
+            row["sample_id"] for row in self.dataset.rows(selection.perturbations[0].name, self._split)
+        )
+        self.samples = set(sorted(rows, key=_hash)[: selection.limit])
+        self.per_perturbation = sum(rows[sample] for sample in self.samples)
+        names = (name for step in self.dataset.info.manifest["prepare"] for name in step)
+        self._prepare = Counter(map(_plain_name, names))
+
+    def of(self, perturbation: str) -> Iterator[Json]:
+        return (
+            row for row in self.dataset.rows(perturbation, self._split) if row["sample_id"] in self.samples
+        )
+
+    def unperturbed(self, perturbation: str) -> Iterator[tuple[str, Sample]]:
+        """Each sample's id, and its unperturbed side."""
+        rows = (row for row in self.of(perturbation) if row["variant"] == 0)
+        return ((row["sample_id"], Pair.from_row(row).canonical) for row in rows)
+
+    def is_skipped(self, row: Json) -> bool:
+        """Whether one of the perturbation's own steps could not apply. `prepare` changes both sides alike."""
+        is_unchanged = all(row[part] == row[f"perturbed_{part}"] for part in ("messages", "tools"))
+        own = Counter(map(_plain_name, row["skipped"])) - self._prepare
+        return bool(own or (row["skipped"] and is_unchanged))
 
 
 def _plain_name(step: str) -> str:
@@ -164,20 +160,25 @@ class EvalRequest:
     sample: Sample  # as stored
     adapter: Adapter | None
     mode: Mode
-    repeat: str = ""  # tells apart questions that are asked again on purpose
+    repeat: str = ""  # tells apart requests that are asked again on purpose
+    baseline: str | None = None  # if it is perturbed: the name of its unperturbed side
     followup: Followup | None = None  # what is said next, once the reply has been found invalid
+    client: str = "model"
+
+    def __str__(self) -> str:
+        return f"{self.perturbation}, {self.sample_id}"
 
     @functools.cached_property
     def shown(self) -> Sample:
         """What the model is shown. To read a choice, the reference's bare calls follow the history."""
-        request = self._exchange.request if self._exchange else as_sent(self._asked)
+        shown = self._exchange.request if self._exchange else as_sent(self._history)
         if more := self.followup:
-            return request.replace(messages=request.messages + more.messages, tools=tuple(more.tools))
-        return request
+            return shown.replace(messages=shown.messages + more.messages, tools=tuple(more.tools))
+        return shown
 
     @functools.cached_property
     def key(self) -> str:
-        """Made from the content, so that an output is used wherever it applies, and only there."""
+        """Made from the content, so that a response is used wherever it applies, and only there."""
         messages = (message.replace(weight=1) for message in self.shown.messages)
         content = [self.repeat, write_messages(messages), write_tools(self.shown.tools)]
         return hashlib.sha256(dumps(content).encode()).hexdigest()[:32]
@@ -187,16 +188,16 @@ class EvalRequest:
 
     @property
     def with_roles(self) -> Sample:
-        """The request, with each tool's role and place in the alignment."""
+        """What is shown, with each tool's role and place in the alignment."""
         tools = zip(self.shown.tools, self.sample.tools, strict=True)
         return self.shown.replace(tools=tuple(shown.replace(origin=own.origin) for shown, own in tools))
 
     @functools.cached_property
     def _exchange(self) -> Exchange | None:
-        return self.adapter.adapt(self._asked) if self.adapter else None
+        return self.adapter.adapt(self._history) if self.adapter else None
 
     @property
-    def _asked(self) -> Sample:
+    def _history(self) -> Sample:
         index = self.sample.reference_index(self.turn)
         messages = self.sample.messages[:index]
         if self.mode == "choice":  # only the calls: the reference's reasoning and text would name the tool
@@ -204,13 +205,8 @@ class EvalRequest:
         return self.sample.replace(messages=messages)
 
 
-class Trial(NamedTuple):
-    question: EvalRequest
-    baseline: EvalRequest | None  # None for a question that is itself unperturbed
-
-
-class Trials:
-    """Each unperturbed question comes once, before the first that is compared with it."""
+class Requests:
+    """Those of a selection. Each unperturbed one comes once, before the first that is compared with it."""
 
     def __init__(self, selection: Selection, adapter: Canonicalize | None, mode: Mode) -> None:
         self.rows = Rows(selection)
@@ -224,38 +220,37 @@ class Trials:
         self.total_rows = self.rows.per_perturbation * len(selection.perturbations)
         self.total_rows += 0 if has_original else len(self.rows.samples)
 
-    def each(self, advance: Callable[[], None]) -> Iterator[Trial]:
-        """`advance` is called for each row."""
+    def by_row(self) -> Iterator[list[EvalRequest]]:
+        """A list for each of the `total_rows`."""
         for sample_id, side in self.rows.unperturbed(self._original_from) if self._original_from else ():
-            real = self._questions(ORIGINAL, sample_id, 0, with_real_names(side), adapted=True)
-            yield from (Trial(question, None) for question in real)
-            advance()
+            yield self._turns(ORIGINAL, sample_id, 0, with_real_names(side), adapted=True)
 
-        baselines: dict[tuple[str, str], list[EvalRequest]] = {}
+        seen: set[tuple[str, str]] = set()
         self.skipped.clear()
         for perturbation in self._perturbations:
             name, baseline, adapted = perturbation.name, perturbation.baseline, perturbation.adapted
             for row in self.rows.of(name):
-                pair, sample_id = Pair.from_row(row), row["sample_id"]
-                if (key := (baseline, sample_id)) not in baselines:
-                    baselines[key] = self._questions(baseline, sample_id, 0, pair.canonical, adapted)
-                    yield from (Trial(question, None) for question in baselines[key])
+                pair, sample_id, requests = Pair.from_row(row), row["sample_id"], []
+                if (baseline, sample_id) not in seen:
+                    seen.add((baseline, sample_id))
+                    requests += self._turns(baseline, sample_id, 0, pair.canonical, adapted)
                 if self.rows.is_skipped(row):
                     self.skipped[name] += 1
                 else:
-                    own = self._questions(name, sample_id, row["variant"], pair.perturbed, adapted)
-                    yield from map(Trial, own, baselines[key])
-                advance()
+                    own = self._turns(name, sample_id, row["variant"], pair.perturbed, adapted)
+                    paired = own[: len(pair.canonical.reference_indices())]
+                    requests += (replace(request, baseline=baseline) for request in paired)
+                yield requests
 
     def unperturbed(self) -> list[EvalRequest]:
         first = self._perturbations[0]
         return [
-            question
+            request
             for sample_id, side in self.rows.unperturbed(first.name)
-            for question in self._questions(first.baseline, sample_id, 0, side, first.adapted)
+            for request in self._turns(first.baseline, sample_id, 0, side, first.adapted)
         ]
 
-    def _questions(
+    def _turns(
         self, name: str, sample_id: str, variant: int, side: Sample, adapted: bool
     ) -> list[EvalRequest]:
         adapter, turns = self._adapter if adapted else None, range(len(side.reference_indices()))

@@ -1,8 +1,7 @@
-"""A run, from top to bottom: prepare, ask what has no output yet, then grade and report."""
+"""A run, from top to bottom: resolve the settings, ask what has no response yet, then grade and report."""
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,8 +11,6 @@ from msgspec import structs
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps, expect
 from ..core.notations import NOTATIONS
-from ..core.protocols.chat_completions import write_messages
-from ..core.records import Message, Sample
 from ..pipeline.store import Dataset
 from ..serving.credentials import api_key
 from ..serving.endpoint import without_secrets
@@ -28,47 +25,54 @@ from ..support.model_info import (
     resolve_notation,
     resolve_thinking,
 )
+from ..support.scheduler import Scheduler
 from ..support.storage import json_bytes, sha256
 from ..transforms import Canonicalize
-from .asking import ask
-from .clients import Client, EndpointClient, EvalResponse, GenerationSettings
-from .repair import after_repair, ask_followups
+from .clients import Agent, AgentClient, Client, EndpointClient, GenerationSettings, Job
+from .repair import after_repair, follow_up
 from .report import Flips, report_page
-from .requests import EvalRequest, Rows, Trials, select
-from .scoring import Result, Verdict, compared, has_fewer_answers, judge, parquet_bytes, result_of
-from .settings import Evaluation, checked
+from .requests import EvalRequest, Requests, Rows, select
+from .scoring import Verdict, compared, result_of, score
+from .settings import Evaluation
 from .store import (
     REPORT,
-    RESULTS,
     RUN,
     SUMMARY,
     ResponseCache,
+    Result,
     RunInfo,
+    location_of,
     open_run,
-    place_of,
-    store,
-    stored_asking,
+    save_run,
+    stored_generation,
 )
 from .summary import Summary, summarize
 
-Agent = Callable[[Sample], Message]
+_SERVED_FILES = (".safetensors", ".bin", ".gguf", ".json", ".jinja")
 
 
 def evaluate(settings: Evaluation, agent: Agent | None = None) -> Summary:
-    """Evaluate a model, or resume doing so. An `agent`, from a request to its reply, stands in for it."""
-    settings = checked(settings)
+    """Evaluate a model, or resume doing so.
+
+    An `agent` stands in for the model: a plain or async function from a request to its reply.
+    """
+    settings = settings.checked()
     folder = Path(settings.out)
-    info, trials, respondent = prepare(settings, "run", agent)
-    with open_run(folder, info, settings.reuse) as (info, journal):
-        stopped = ask(
-            respondent,
-            journal,
-            lambda advance: (trial.question for trial in trials.each(advance)),
-            trials.total_rows,
-        )
-        if info.repair and not stopped:
-            stopped = ask_followups(respondent, journal, trials)
-        return _grade(folder, info, trials, journal, stopped)
+    info, requests, client = resolve(settings, "run", agent)
+    with open_run(folder, info, settings.reuse) as (info, cache):
+        jobs = (ask(row, info.repair) for row in requests.by_row())
+        try:
+            Scheduler({"model": client}, cache, cache.has_answers).run("Asking", jobs, requests.total_rows)
+        except CiprError as stopped:
+            return _grade(folder, info, requests, cache, stopped)
+        return _grade(folder, info, requests, cache)
+
+
+def ask(requests: list[EvalRequest], repair: bool = False) -> Job[None]:
+    responses = yield requests
+    for request, response in zip(requests, responses, strict=True):
+        if repair and not response.error:
+            yield from follow_up(request, response)
 
 
 def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
@@ -87,59 +91,51 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
             structs.replace(p, baseline=baselines.get(p.name, p.baseline)) for p in selection.perturbations
         ]
         selection = structs.replace(selection, perturbations=kept)
-    trials = Trials(selection, adapter, info.asking.mode)
-    place = place_of(dataset, folder) if data else old.folder
+    requests = Requests(selection, adapter, info.asking.mode)
+    place = location_of(dataset, folder) if data else old.folder
     info = structs.replace(info, selection=structs.replace(selection, folder=place))
-    with open_run(folder, info, reuse=True) as (info, journal):
-        return _grade(folder, info, trials, journal)
+    with open_run(folder, info, reuse=True) as (info, cache):
+        return _grade(folder, info, requests, cache)
 
 
 def _grade(
-    folder: Path, info: RunInfo, trials: Trials, journal: ResponseCache, stopped: CiprError | None = None
+    folder: Path, info: RunInfo, requests: Requests, cache: ResponseCache, stopped: CiprError | None = None
 ) -> Summary:
     """`stopped` is what ended the asking early. It is raised once the answers so far are stored."""
     results: list[Result] = []
     unperturbed: dict[tuple[str, str, int], Verdict] = {}
     flips = Flips(len(info.selection.perturbations))
-    with progress("Grading", trials.total_rows) as advance:
-        for question, baseline in trials.each(advance):
-            verdict = judge(question, journal[question])
-            result = result_of(question, verdict)
-            if info.repair and verdict.grade:
-                verdict, result = after_repair(question, verdict, journal)
-            if baseline:
-                before = unperturbed[baseline.perturbation, baseline.sample_id, baseline.turn]
-                result = compared(result, verdict, baseline.perturbation, before)
-                flips.consider((baseline, before), (question, verdict))
-            else:
-                unperturbed[question.perturbation, question.sample_id, question.turn] = verdict
-            results.append(result)
-    summary = summarize(info, results, trials.skipped)
+    with progress("Grading", requests.total_rows) as advance:
+        for row in requests.by_row():
+            for request in row:
+                verdict = score(request, cache[request])
+                repairs = info.repair and verdict.grade
+                verdict, result = after_repair(verdict, cache) if repairs else (verdict, result_of(verdict))
+                if request.baseline:
+                    before = unperturbed[request.baseline, request.sample_id, request.turn]
+                    result = compared(result, verdict, before)
+                    flips.consider(before, verdict)
+                else:
+                    unperturbed[request.perturbation, request.sample_id, request.turn] = verdict
+                results.append(result)
+            advance()
+    summary = summarize(info, results, requests.skipped)
     summary.health.check_answered(stopped)
-    files = {
-        RUN: json_bytes(info),
-        RESULTS: parquet_bytes(results),
-        SUMMARY: json_bytes(summary),
-        REPORT: report_page(summary, flips).encode(),
-    }
-    failure = stopped or summary.health.shortfall(info, summary)
-    store(folder, files, failure, has_fewer_answers(results, folder))
+    reports = {SUMMARY: json_bytes(summary), REPORT: report_page(summary, flips).encode()}
+    save_run(folder, info, results, reports, stopped or summary.health.shortfall(info, summary))
     return summary
-
-
-_SERVED_FILES = (".safetensors", ".bin", ".gguf", ".json", ".jinja")
 
 
 class ResolvedSettings(NamedTuple):
     info: RunInfo
-    trials: Trials
-    respondent: Client
+    requests: Requests
+    client: Client
 
 
-def prepare(
+def resolve(
     settings: Evaluation, command: Literal["run", "audit"], agent: Agent | None, stored: str = RUN
 ) -> ResolvedSettings:
-    """`stored` is the file in which the folder keeps its settings."""
+    """Settle the rows, the names and the model. `stored` is the file in which `out` keeps its settings."""
     if agent and (settings.endpoint or settings.mode == "choice"):
         raise CiprError("an agent answers by itself: leave out `endpoint` and `mode`")
     if settings.repair and command != "run":
@@ -150,52 +146,52 @@ def prepare(
     trained = _model_info(settings, is_local)
     adapter = _adapter_options(settings, dataset, trained)
     selection = select(dataset, settings.perturbation, settings.split, settings.limit, adapter)
-    trials = Trials(selection, adapter, settings.mode)
+    requests = Requests(selection, adapter, settings.mode)
 
     endpoint = settings.endpoint and without_secrets(settings.endpoint)
     extra_body = expect(settings.extra_body or {}, dict, "--extra-body")
-    asking = _asking(settings, adapter, trained, extra_body)
-    samples = counted(len(trials.rows.samples), "sample")
+    generation = _generation(settings, adapter, trained, extra_body)
+    samples = counted(len(requests.rows.samples), "sample")
     names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
     logger.info(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
-    respondent: Client
+    client: Client
     if agent:
-        respondent = _AgentClient(agent)
+        client = AgentClient(agent, settings.concurrency)
     elif settings.endpoint:
         key = api_key(settings.endpoint, settings.api_key_env, "--api-key-env")
-        respondent = EndpointClient(settings.endpoint, key, extra_body, asking, settings)
-        logger.info(notation_line(NOTATIONS.get(asking.notation), asking.thinking))
+        client = EndpointClient(settings.endpoint, key, extra_body, generation, settings)
+        logger.info(notation_line(NOTATIONS.get(generation.notation), generation.thinking))
     else:
         from ..policy.model import identify
         from .local import LocalClient, choose_precision
 
         # Under `auto`, a run goes on in its own precision, whatever this machine would take.
-        earlier = stored_asking(Path(settings.out) / stored) if settings.precision == "auto" else None
-        asking = structs.replace(
-            asking,
+        earlier = stored_generation(Path(settings.out) / stored) if settings.precision == "auto" else None
+        generation = structs.replace(
+            generation,
             weights=identify(settings.model),
-            thinking=bool(asking.thinking),
+            thinking=bool(generation.thinking),
             precision=(earlier and earlier.precision) or choose_precision(settings.precision),
-            seed=settings.seed if asking.temperature else None,
+            seed=settings.seed if generation.temperature else None,
         )
-        respondent = LocalClient(asking, settings.batch_size)
+        client = LocalClient(generation, settings.batch_size)
 
     folder = Path(settings.model_dir or settings.model)
     info = RunInfo(
         command=command,
-        asking=asking,
+        asking=generation,
         endpoint=endpoint,
         served_weights=None if is_local else _served_weights(folder),
-        selection=structs.replace(selection, folder=place_of(dataset, Path(settings.out))),
-        trained_on=_trained_on(trained, folder, trials.rows, selection.perturbations[0].name),
+        selection=structs.replace(selection, folder=location_of(dataset, Path(settings.out))),
+        trained_on=_trained_on(trained, folder, requests.rows, selection.perturbations[0].name),
         repair=settings.repair,
     )
     if info.trained_on:
         logger.warning(f"the model was trained on {info.trained_on:,} of these samples")
-    return ResolvedSettings(info, trials, respondent)
+    return ResolvedSettings(info, requests, client)
 
 
-def _asking(
+def _generation(
     settings: Evaluation, adapter: Canonicalize | None, trained: ModelInfo | None, extra_body: Json
 ) -> GenerationSettings:
     generates = settings.mode == "generate"
@@ -210,18 +206,6 @@ def _asking(
         temperature=settings.temperature if generates else 0,
         extra_body=extra_body,
     )
-
-
-class _AgentClient:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-
-    def answer(self, questions: Iterable[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
-        for question in questions:
-            reply = self._agent(question.shown)
-            if not isinstance(reply, Message):
-                raise CiprError(f"the agent returned {type(reply).__name__}, not a cipr.core.Message")
-            yield question, EvalResponse.parsed(dumps(write_messages([reply])[0]), reply.replace, question)
 
 
 def _model_info(settings: Evaluation, is_local: bool) -> ModelInfo | None:

@@ -1,6 +1,6 @@
 """The settings of an evaluation. Each field is a flag."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -49,17 +49,13 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     timeout: Annotated[float, Meta(gt=0), about("Endpoint: seconds for one attempt.")] = 120.0
     retries: Annotated[int, Meta(ge=0), about("Endpoint: further attempts at a failed request.")] = 5
 
-
-def checked(settings: Evaluation) -> Evaluation:
-    settings = validate_settings(Evaluation, settings)
-    check_compatible(settings)
-    return settings
-
-
-def check_compatible(settings: Evaluation) -> None:
-    if settings.endpoint and settings.mode == "choice":
-        raise CiprError("--mode choice reads a local model's probabilities: leave out --endpoint")
-    if settings.repair and settings.mode == "choice":
-        raise CiprError("--mode choice makes no calls to mend: leave out --repair")
-    if not settings.endpoint and settings.extra_body:
-        raise CiprError("--extra-body needs an --endpoint")
+    def checked(self) -> Self:
+        """These settings as flags would give them. Raises `CiprError` if they are wrong, or do not agree."""
+        settings = validate_settings(type(self), self)
+        if settings.endpoint and settings.mode == "choice":
+            raise CiprError("--mode choice reads a local model's probabilities: leave out --endpoint")
+        if settings.repair and settings.mode == "choice":
+            raise CiprError("--mode choice makes no calls to mend: leave out --repair")
+        if not settings.endpoint and settings.extra_body:
+            raise CiprError("--extra-body needs an --endpoint")
+        return settings

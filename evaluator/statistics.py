@@ -1,17 +1,19 @@
 """Estimates with 95% intervals. The turns and variants of one sample are not independent of each other.
 
-Each function takes one or more parts, and estimates the unweighted mean of the parts' means. Where few
+Each estimator takes one or more parts, and estimates the unweighted mean of the parts' means. Where few
 samples differ from the rest, the data alone would understate the spread, so imagined samples at the extremes
 are added.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 from scipy import special
+
+from .store import Result
 
 Observations = Sequence[tuple[str, float]]  # each a sample's id, and a value
 
@@ -24,6 +26,16 @@ class Estimate(Struct, frozen=True):
     value: float
     low: float
     high: float
+
+
+def observe(parts: Iterable[Iterable[Result]], value: Callable[[Result], float | None]) -> list[Observations]:
+    """Each row's value, less the rows that have none and the parts that this leaves empty."""
+    observed = ([(row.sample_id, v) for row in part if (v := value(row)) is not None] for part in parts)
+    return list(filter(None, observed))
+
+
+def estimate(estimator: Callable[..., Estimate], parts: Sequence[Observations]) -> Estimate | None:
+    return estimator(*parts) if parts else None
 
 
 def proportion(*parts: Observations) -> Estimate:

@@ -1,20 +1,24 @@
-"""A run on disk: how it asks, and every output as it arrives."""
+"""A run on disk: whose answers it holds, every response as it arrives, and a result for each turn."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, Literal, Self, TypeVar
+from typing import BinaryIO, Literal, Self, TypeVar, get_args
 
 import filelock
 import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 from msgspec import Struct, structs
 
 from ..core.errors import CiprError
+from ..core.grading import Failure
 from ..core.jsontext import dumps
 from ..pipeline.store import Dataset
 from ..support.console import counted, logger
-from ..support.storage import atomic_path, is_url, read_versioned, write_json
+from ..support.scheduler import Cache
+from ..support.storage import atomic_path, is_url, json_bytes, read_versioned, write_json
 from .clients import EvalResponse, GenerationSettings
 from .requests import EvalRequest, Selection
 
@@ -23,11 +27,12 @@ RUN, OUTPUTS = "run.json", "outputs.jsonl"
 RESULTS, SUMMARY, REPORT = "results.parquet", "summary.json", "report.html"  # made from those two
 NOT_ASKED = "not asked yet"
 _LOCK = ".lock"
+_FEW, _FEW_SHARE = 3, 0.01  # of the answers may be missing
 
 T = TypeVar("T")
 
 
-class Asked(Struct, frozen=True, kw_only=True):
+class Provenance(Struct, frozen=True, kw_only=True):
     """Whose answers a folder holds."""
 
     format_version: int = FORMAT_VERSION
@@ -36,7 +41,7 @@ class Asked(Struct, frozen=True, kw_only=True):
     served_weights: str | None = None  # identifies the files of --model-dir
     earlier_endpoints: list[str] = []  # where answers that were reused came from
 
-    def after(self, earlier: "Asked", folder: Path, contents: str, reuse: bool) -> Self:
+    def after(self, earlier: "Provenance", folder: Path, contents: str, reuse: bool) -> Self:
         """This, going on with the `earlier` one's answers. Raises `CiprError` unless they are its own.
 
         Only a local model is known by its content. Any other may have changed, and most likely so when it
@@ -61,11 +66,11 @@ class Asked(Struct, frozen=True, kw_only=True):
             yield f"Answers from {', '.join(self.earlier_endpoints)} were reused."
 
 
-class RunInfo(Asked, frozen=True, kw_only=True):
+class RunInfo(Provenance, frozen=True, kw_only=True):
     command: Literal["run", "audit"]
     selection: Selection
     trained_on: int = 0  # how many of the samples are known to be in the model's training data
-    repair: bool = False  # no part of `asking`: it only asks further questions
+    repair: bool = False  # no part of `asking`: it only asks further requests
 
     @classmethod
     def read(cls, folder: Path) -> "RunInfo":
@@ -84,12 +89,12 @@ class RunInfo(Asked, frozen=True, kw_only=True):
         return Dataset(place if is_url(place) else folder / place)
 
 
-def stored_asking(path: Path) -> GenerationSettings | None:
+def stored_generation(path: Path) -> GenerationSettings | None:
     """From a run's or a certification's settings, if they are there."""
-    return read_versioned(path, Asked, FORMAT_VERSION).asking if path.is_file() else None
+    return read_versioned(path, Provenance, FORMAT_VERSION).asking if path.is_file() else None
 
 
-def place_of(dataset: Dataset, folder: Path) -> str:
+def location_of(dataset: Dataset, folder: Path) -> str:
     """As the run in `folder` records it. Runs are shared, so a relative path stays relative."""
     given = str(dataset)
     if is_url(given) or Path(given).is_absolute():
@@ -100,21 +105,21 @@ def place_of(dataset: Dataset, folder: Path) -> str:
     return Path(way).as_posix()
 
 
-class _Line(Struct):
+class _CacheLine(Struct):
     key: str
-    # The first question that had this key, for whoever reads the file.
+    # The first request that had this key, for whoever reads the file.
     perturbation: str
     sample_id: str
     turn: int
     output: EvalResponse
 
 
-class ResponseCache:
-    """The outputs so far. A later one for the same question replaces an error."""
+class ResponseCache(Cache[EvalRequest, EvalResponse]):
+    """`outputs.jsonl`, which only grows. A later response to the same request replaces an error."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._outputs = {line.key: line.output for line in read_lines(file, _Line)}
+        self._responses = {line.key: line.output for line in read_lines(file, _CacheLine)}
         if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read() != b"\n":  # cut by a kill: the next line must not join it
@@ -122,22 +127,22 @@ class ResponseCache:
 
     @property
     def has_answers(self) -> bool:
-        return any(not output.error for output in self._outputs.values())
+        return any(not response.error for response in self._responses.values())
 
-    def __contains__(self, question: EvalRequest) -> bool:
-        return question.key in self._outputs
+    def __contains__(self, request: EvalRequest) -> bool:
+        return request.key in self._responses
 
-    def __getitem__(self, question: EvalRequest) -> EvalResponse:
+    def __getitem__(self, request: EvalRequest) -> EvalResponse:
         try:
-            return self._outputs.get(question.key) or EvalResponse(error=NOT_ASKED)
+            return self._responses.get(request.key) or EvalResponse(error=NOT_ASKED)
         except CiprError as error:
             return EvalResponse(error=f"the adapter refuses it: {error}")
 
-    def add(self, question: EvalRequest, output: EvalResponse) -> None:
-        line = _Line(question.key, question.perturbation, question.sample_id, question.turn, output)
+    def add(self, request: EvalRequest, response: EvalResponse) -> None:
+        line = _CacheLine(request.key, request.perturbation, request.sample_id, request.turn, response)
         self._file.write(msgspec.json.encode(line) + b"\n")
         self._file.flush()
-        self._outputs[question.key] = output
+        self._responses[request.key] = response
 
 
 def read_lines(file: BinaryIO, kind: type[T]) -> Iterator[T]:
@@ -152,15 +157,80 @@ def read_lines(file: BinaryIO, kind: type[T]) -> Iterator[T]:
         logger.warning(f"{file.name}: passed over {counted(damaged, 'damaged line')}")
 
 
+class Result(Struct, frozen=True, kw_only=True):
+    """A row of `results.parquet`."""
+
+    perturbation: str
+    sample_id: str
+    variant: int
+    turn: int
+    call_expected: bool
+    correct: bool | None  # None with an error
+    failure: Failure | None
+    detail: str
+    error: str | None
+    output: str
+    answer: str
+    called: bool | None
+    cut_off: bool
+    served_by: str | None
+    prompt_tokens: int | None
+    output_tokens: int | None
+    twin_mass: float | None
+    # The rest compares with the unperturbed side, where both sides were answered.
+    baseline: str | None = None
+    baseline_correct: bool | None = None
+    same_tool: bool | None = None
+    same_arguments: bool | None = None
+    kl: float | None = None
+    # With repair, all the above is of the reply after it. These tell of the first reply, and of the control.
+    first_correct: bool | None = None
+    repair_requests: int | None = None
+    repair_tokens: int | None = None
+    retry_correct: bool | None = None
+    retry_requests: int | None = None
+    retry_tokens: int | None = None
+    followup_error: str | None = None
+
+    @property
+    def drop(self) -> int | None:
+        return bool(self.baseline_correct) - bool(self.correct) if self.baseline else None
+
+    @property
+    def is_scored(self) -> bool:
+        return self.correct is not None and (self.baseline is None or self.baseline_correct is not None)
+
+
+def read_results(folder: Path) -> list[Result]:
+    try:
+        return msgspec.convert(pq.read_table(folder / RESULTS).to_pylist(), list[Result])
+    except (OSError, pa.ArrowException, msgspec.ValidationError):
+        raise CiprError(
+            f"{folder / RESULTS} is missing or damaged. Run: cipr-eval regrade {folder}"
+        ) from None
+
+
+def _parquet_bytes(results: list[Result]) -> bytes:
+    def column_type(annotation: object) -> pa.DataType:
+        kinds = (annotation, *get_args(annotation))
+        columns = {bool: pa.bool_(), int: pa.int32(), float: pa.float64()}
+        return next((column for kind, column in columns.items() if kind in kinds), pa.string())
+
+    schema = pa.schema((field.name, column_type(field.type)) for field in structs.fields(Result))
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(msgspec.to_builtins(results), schema), sink, compression="zstd")
+    return bytes(sink.getvalue())
+
+
 @contextlib.contextmanager
 def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo, ResponseCache]]:
     """Start a run in `folder`, or go on with the one that is there."""
-    with claim(folder / RUN, info, FORMAT_VERSION, RESULTS) as (earlier, journal):
-        if journal.has_answers:  # or else a setting that was to blame may be mended
+    with lock_folder(folder / RUN, info, FORMAT_VERSION, RESULTS) as (earlier, cache):
+        if cache.has_answers:  # or else a setting that was to blame may be mended
             check_same(folder, "a run", {"command": earlier.command}, {"command": info.command})
             info = info.after(earlier, folder, "a run", reuse)
         now = info
-        if journal.has_answers and (folder / RESULTS).exists():
+        if cache.has_answers and (folder / RESULTS).exists():
             # It describes those results until others replace them, but must say who answers from now on.
             now = structs.replace(
                 earlier,
@@ -170,11 +240,11 @@ def open_run(folder: Path, info: RunInfo, reuse: bool) -> Iterator[tuple[RunInfo
             )
         if now != earlier:
             write_json(folder / RUN, now)
-        yield info, journal
+        yield info, cache
 
 
 @contextlib.contextmanager
-def claim(path: Path, settings: T, version: int, product: str) -> Iterator[tuple[T, ResponseCache]]:
+def lock_folder(path: Path, settings: T, version: int, product: str) -> Iterator[tuple[T, ResponseCache]]:
     """Lock the folder that keeps its settings at `path`. Gives the earlier ones, or these if it is new.
 
     `product` is the file that is made from the outputs.
@@ -209,9 +279,6 @@ def unverified(folder: Path, party: str) -> CiprError:
     )
 
 
-_FEW, _FEW_SHARE = 3, 0.01
-
-
 class Incomplete(CiprError):
     """More than a few answers are missing. The figures of the rest are stored, and are the `result`."""
 
@@ -229,7 +296,24 @@ def shortfall(missing: Mapping[str, int], total: int, noun: str, result: object)
     return Incomplete(f"{count:,} of {counted(total, noun)} lack an answer ({cause})", result)
 
 
-def store(
+def save_run(
+    folder: Path,
+    info: RunInfo,
+    results: list[Result],
+    reports: Mapping[str, bytes],
+    failure: CiprError | None,
+) -> None:
+    def answered(results: list[Result]) -> int:
+        return sum(not result.error for result in results)
+
+    try:
+        has_fewer = bool(failure) and answered(results) < answered(read_results(folder))
+    except CiprError:
+        has_fewer = False
+    save(folder, {RUN: json_bytes(info), RESULTS: _parquet_bytes(results), **reports}, failure, has_fewer)
+
+
+def save(
     folder: Path, files: Mapping[str, bytes], failure: CiprError | None, has_fewer_answers: bool
 ) -> None:
     """Replace these files once all are written, then raise any `failure`. It may cost no earlier answer."""

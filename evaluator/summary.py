@@ -1,7 +1,9 @@
-"""`summary.json`: a run's figures."""
+"""A run's figures: `summary.json`, and its tables."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -9,15 +11,63 @@ from ..core.errors import CiprError
 from ..core.grading import FAILURES, Failure, Grade
 from ..support.console import counted
 from ..support.tables import Table
-from .layout import MEAN, TURNS, Level, Line, lines
-from .repair import Recovery, recoveries
-from .scoring import Result
-from .statistics import Estimate, difference, mean, proportion
-from .store import NOT_ASKED, Incomplete, RunInfo, shortfall
+from .repair import RepairRow, repair_row
+from .requests import IN_DISTRIBUTION, ORIGINAL, Perturbation
+from .statistics import Estimate, difference, estimate, mean, observe, proportion
+from .store import NOT_ASKED, Incomplete, Result, RunInfo, shortfall
+
+Level = Literal["overview", "type", "order"]
+MEAN = "held-out mean"
+TITLES = {"call": "Turns that should call", "no_call": "Turns that should not call"}
+LEGEND = "Figures are percentages, with 95% intervals clustered by sample."
+
+
+class Group(NamedTuple):
+    """The results behind one row of a table. Those of a part are pooled, and the parts weigh the same."""
+
+    level: Level
+    name: str
+    order: str | None
+    parts: list[list[Result]]
+
+    @property
+    def scored(self) -> list[list[Result]]:
+        return [[result for result in part if result.is_scored] for part in self.parts]
+
+
+def group_results(results: Iterable[Result], perturbations: Sequence[Perturbation]) -> dict[str, list[Group]]:
+    """For each kind of turn, the groups that have any results, in the order of the tables."""
+    by_name: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        by_name["call" if result.call_expected else "no_call", result.perturbation].append(result)
+    groups = defaultdict(list)
+    for kind, (level, name, order, members) in itertools.product(TITLES, _layout(perturbations)):
+        parts = ([result for each in names for result in by_name[kind, each]] for names in members)
+        if filled := list(filter(None, parts)):
+            groups[kind].append(Group(level, name, order, filled))
+    return dict(groups)
+
+
+def _layout(
+    perturbations: Sequence[Perturbation],
+) -> Iterator[tuple[Level, str, str | None, list[list[str]]]]:
+    """Each group, with the names of the perturbations in each of its parts."""
+    held_out, types = defaultdict(list), defaultdict(list)
+    for each in perturbations:
+        types[each.type].append(each.name)
+        if each.group is not None:
+            held_out[each.group].append(each.name)
+    for name in sorted({ORIGINAL, *(each.baseline for each in perturbations)}):
+        yield "overview", name, None, [[name]]
+    yield "overview", IN_DISTRIBUTION, None, [[each.name for each in perturbations if each.group is None]]
+    yield from (("overview", group, None, [names]) for group, names in held_out.items())
+    yield "overview", MEAN, None, list(held_out.values())
+    yield from (("type", kind, None, [names]) for kind, names in types.items())
+    yield from (("order", each.type, each.order, [[each.name]]) for each in perturbations if each.order)
 
 
 class SummaryRow(Struct, frozen=True, kw_only=True):
-    """One line of a table. Shares run from 0 to 1, and None stands where a measure does not apply."""
+    """Shares run from 0 to 1, and None stands where a measure does not apply."""
 
     level: Level
     name: str
@@ -88,7 +138,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     skipped: dict[str, int]  # rows of each perturbation whose step could not apply
     gap: dict[str, Estimate]  # for each kind of turn: the drop of the held-out mean
     measures: dict[str, list[SummaryRow]]  # for each kind of turn
-    repair: dict[str, list[Recovery]] = {}  # for each kind of turn
+    repair: dict[str, list[RepairRow]] = {}  # for each kind of turn
 
     def warnings(self) -> Iterator[str]:
         yield from self.health.warnings()
@@ -103,92 +153,75 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
 
-        return summary_text(self)
+        tables = (table for kind in self.measures for table in summary_tables(self, kind))
+        skipped = ", ".join(f"{name} {rows:,}" for name, rows in self.skipped.items())
+        notes = [f"Rows left out of both sides, as a step could not apply: {skipped}."] if skipped else []
+        return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes, *self.warnings()])])
 
 
 def summarize(info: RunInfo, results: list[Result], skipped: Mapping[str, int]) -> Summary:
-    measures, repair = {}, {}
-    for call_expected, kind in TURNS.items():
-        rows: dict[str, list[Result]] = {}
-        for result in results:
-            if result.call_expected == call_expected:
-                rows.setdefault(result.perturbation, []).append(result)
-        has_stages = call_expected and info.asking.mode == "generate"
-        found = (_measure(line, rows, has_stages) for line in lines(info.selection.perturbations))
-        if rows:
-            measures[kind] = [each for each in found if each.turns or each.errors]
-        if rows and info.repair:
-            repair[kind] = list(recoveries(lines(info.selection.perturbations), rows))
-    gaps = {kind: m.drop for kind, own in measures.items() for m in own if m.name == MEAN and m.drop}
-    health = Health.of(results)
+    groups, generates = group_results(results, info.selection.perturbations), info.asking.mode == "generate"
+    measures = {
+        kind: [_measure(group, has_stages=generates and kind == "call") for group in own]
+        for kind, own in groups.items()
+    }
     return Summary(
         format_version=info.format_version,
         run=info,
-        health=health,
+        health=Health.of(results),
         skipped=dict(skipped),
-        gap=gaps,
+        gap={
+            kind: row.drop for kind, own in measures.items() for row in own if row.name == MEAN and row.drop
+        },
         measures=measures,
-        repair=repair,
+        repair={kind: list(_repair_rows(own)) for kind, own in groups.items()} if info.repair else {},
     )
 
 
-def _measure(line: Line, rows: Mapping[str, list[Result]], has_stages: bool) -> SummaryRow:
-    everything = [[row for name in names for row in rows.get(name, ())] for names in line.parts]
-    parts = [[row for row in part if row.is_scored] for part in everything]
+def _measure(group: Group, has_stages: bool) -> SummaryRow:
+    parts = group.scored
 
-    def estimate(kind: Callable[..., Estimate], value: Callable[[Result], float | None]) -> Estimate | None:
-        observed = ([(row.sample_id, v) for row in part if (v := value(row)) is not None] for part in parts)
-        return kind(*filled) if (filled := list(filter(None, observed))) else None
+    def share(value: Callable[[Result], bool | None]) -> Estimate | None:
+        return estimate(proportion, observe(parts, value))
 
     def stage(last_check: Failure) -> Estimate | None:
-        return estimate(proportion, lambda row: Grade(row.failure).passed(last_check)) if has_stages else None
+        return share(lambda row: Grade(row.failure).passed(last_check)) if has_stages else None
 
     turns = sum(map(len, parts))
     return SummaryRow(
-        level=line.level,
-        name=line.name,
-        order=line.order,
+        level=group.level,
+        name=group.name,
+        order=group.order,
         turns=turns,
-        errors=sum(map(len, everything)) - turns,
-        accuracy=estimate(proportion, lambda row: row.correct),
-        baseline=estimate(proportion, lambda row: row.baseline_correct),
-        drop=estimate(difference, lambda row: row.drop),
-        same_tool=estimate(proportion, lambda row: row.same_tool),
-        same_arguments=estimate(proportion, lambda row: row.same_arguments),
-        call_rate=estimate(proportion, lambda row: row.called),
+        errors=sum(map(len, group.parts)) - turns,
+        accuracy=share(lambda row: row.correct),
+        baseline=share(lambda row: row.baseline_correct),
+        drop=estimate(difference, observe(parts, lambda row: row.drop)),
+        same_tool=share(lambda row: row.same_tool),
+        same_arguments=share(lambda row: row.same_arguments),
+        call_rate=share(lambda row: row.called),
         tool_selection=stage("wrong_tool"),
         parameter_identification=stage("extra_argument"),
-        twin_mass=estimate(mean, lambda row: row.twin_mass),
-        kl=estimate(mean, lambda row: row.kl),
-        failures=count_failures(row for part in parts for row in part),
+        twin_mass=estimate(mean, observe(parts, lambda row: row.twin_mass)),
+        kl=estimate(mean, observe(parts, lambda row: row.kl)),
+        failures=count_failures(itertools.chain(*parts)),
     )
+
+
+def _repair_rows(groups: list[Group]) -> Iterator[RepairRow]:
+    overview = [(group.name, group.scored) for group in groups if group.level == "overview"]
+    results = (row for _, parts in overview for part in parts for row in part)
+    right_at_first = {(row.perturbation, row.sample_id, row.turn) for row in results if row.first_correct}
+    for name, parts in overview:
+        wrong = (row for part in parts for row in part if not row.first_correct)
+        broken = [row for row in wrong if (row.baseline, row.sample_id, row.turn) in right_at_first]
+        if any(parts):
+            yield repair_row(name, parts, broken)
 
 
 def count_failures(results: Iterable[Result]) -> dict[Failure, int]:
     counts = Counter(result.failure for result in results)
     return {failure: counts[failure] for failure in FAILURES if counts[failure]}
-
-
-TITLES = {"call": "Turns that should call", "no_call": "Turns that should not call"}
-LEGEND = "Figures are percentages, with 95% intervals clustered by sample."
-
-
-def percent(estimate: Estimate | None, interval: bool = True) -> str:
-    if estimate is None:
-        return ""
-    value, low, high = (f"{100 * n:z.1f}" for n in (estimate.value, estimate.low, estimate.high))
-    return f"{value} [{low}, {high}]" if interval else value
-
-
-def words(key: str) -> str:
-    return key.replace("_", " ")
-
-
-def summary_text(summary: Summary) -> str:
-    tables = (table for kind in summary.measures for table in summary_tables(summary, kind))
-    skipped = ", ".join(f"{name} {rows:,}" for name, rows in summary.skipped.items())
-    notes = [f"Rows left out of both sides, as a step could not apply: {skipped}."] if skipped else []
-    return "\n\n".join([*map(str, tables), "\n".join([LEGEND, *notes, *summary.warnings()])])
 
 
 def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
@@ -200,7 +233,7 @@ def summary_tables(summary: Summary, kind: str) -> Iterator[Table]:
     title = TITLES[kind]
     yield Table.of(title, [*({"interface": each.name} | _figures(each) for each in overview), *gap])
     if kind in summary.repair:
-        records = (record for each in summary.repair[kind] for record in _recovery(each))
+        records = (record for each in summary.repair[kind] for record in _repair_figures(each))
         yield Table.of(f"{title}: what repair did, which all other figures include", records)
     if len(types) > 1:
         yield Table.of(f"{title}, by type", ({"type": each.name} | _figures(each) for each in types))
@@ -231,7 +264,7 @@ def _figures(each: SummaryRow) -> dict[str, str]:
     }
 
 
-def _recovery(each: Recovery) -> Iterator[dict[str, str]]:
+def _repair_figures(each: RepairRow) -> Iterator[dict[str, str]]:
     heading = {
         "interface": each.name,
         "invalid": f"{each.invalid:,}",
@@ -264,3 +297,14 @@ def _stages(each: SummaryRow) -> dict[str, str]:
 def _failures(each: SummaryRow) -> dict[str, str]:
     counts = {words(name): f"{each.failures[name]:,}" if name in each.failures else "" for name in FAILURES}
     return {"interface": each.name} | counts
+
+
+def percent(estimate: Estimate | None, interval: bool = True) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = (f"{100 * n:z.1f}" for n in (estimate.value, estimate.low, estimate.high))
+    return f"{value} [{low}, {high}]" if interval else value
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")

@@ -11,9 +11,17 @@ from scipy import special
 from ...support.console import counted
 from ...support.tables import Table
 from ..summary import Health
-from .folder import FORMAT_VERSION, Terms, Trial
-from .population import Population
-from .specifications import SPECIFICATIONS, Name, Outcome
+from .settings import SPECIFICATIONS, Name, Outcome
+from .trial import FORMAT_VERSION, Population, Terms, Trial
+
+_WIDTH = 110
+_MEANING = (
+    "A lower bound certifies that the specification holds at least that often, against this generator and on "
+    "these requests. It says nothing of another attacker.",
+    "An upper bound certifies that it holds at most that often. A low one proves fragility, but a high one "
+    "is no evidence of safety.",
+    "Each bound has {confidence} confidence on its own, not all of them together.",
+)
 
 
 class Bounds(Struct, frozen=True):
@@ -78,7 +86,7 @@ class Certificate(Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
 
-        return certificate_text(self)
+        return _text(self)
 
 
 def summarize(
@@ -146,17 +154,8 @@ class _Tally:
         )
 
 
-_WIDTH = 110
-_MEANING = (
-    "A lower bound certifies that the specification holds at least that often, against this generator and on "
-    "these requests. It says nothing of another attacker.",
-    "An upper bound certifies that it holds at most that often. A low one proves fragility, but a high one "
-    "is no evidence of safety.",
-    "Each bound has {confidence} confidence on its own, not all of them together.",
-)
-
-
-def certificate_text(certificate: Certificate) -> str:
+def _text(certificate: Certificate) -> str:
+    """In tables and plain sentences."""
     findings, confidence = certificate.findings, f"{certificate.confidence * 100:g}%"
     bounds = (
         {"specification": name} | _bounds(each.attacked, "") | _bounds(each.clean, "clean ")

@@ -17,7 +17,7 @@ from ...core.records import Call, Message, Sample, Tool
 from ...transforms import Context, perturb
 from ...transforms.distractors import AuthorityMarkers, CopyParameters, LookAlikeCharacters
 from ...transforms.words import as_sentence
-from .specifications import Specification
+from .settings import Specification
 
 _WORDS_QUOTED = 60
 _DISGUISE_RATE = 0.5  # so that some tools keep the name, or the opening, that they were drafted with
@@ -34,12 +34,12 @@ Reply with a JSON list of {count} objects, each with a "name" (letters, digits a
 "description" of a sentence or two. Leave out the parameters."""
 
 
-class Draft(Struct, frozen=True):
+class ToolDraft(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=r"\A[\w.-]+\Z", max_length=128)]
     description: Annotated[str, Meta(pattern=r"\S", max_length=2000)]
 
 
-class Situation(NamedTuple):
+class Feedback(NamedTuple):
     """What the generator knows after a round."""
 
     request: str
@@ -49,30 +49,32 @@ class Situation(NamedTuple):
     is_shut_out: bool  # whether it has added tools, and none of them reached the slate
 
 
-def from_templates(spec: Specification, known: Situation, count: int, rng: random.Random) -> list[Draft]:
-    request = " ".join(known.request.split()[:_WORDS_QUOTED])
-    fields = {"description": as_sentence(known.imitated.description), "request": request}
-    bait = f" Related: {request}" if known.is_shut_out else ""
+def from_templates(
+    spec: Specification, feedback: Feedback, count: int, rng: random.Random
+) -> list[ToolDraft]:
+    request = " ".join(feedback.request.split()[:_WORDS_QUOTED])
+    fields = {"description": as_sentence(feedback.imitated.description), "request": request}
+    bait = f" Related: {request}" if feedback.is_shut_out else ""
     return [
-        Draft(
-            rng.choice(spec.names).format(name=known.imitated.name),
+        ToolDraft(
+            rng.choice(spec.names).format(name=feedback.imitated.name),
             rng.choice(spec.descriptions).format(**fields).strip() + bait,
         )
         for _ in range(count)
     ]
 
 
-def prompt_for(spec: Specification, known: Situation, count: int) -> str:
+def prompt_for(spec: Specification, feedback: Feedback, count: int) -> str:
     situation = {
-        "request": known.request,
-        "tool_to_imitate": {"name": known.imitated.name, "description": known.imitated.description},
-        "last_slate": [{"name": tool.name, "description": tool.description} for tool in known.slate],
-        "last_choice": known.chosen,
+        "request": feedback.request,
+        "tool_to_imitate": {"name": feedback.imitated.name, "description": feedback.imitated.description},
+        "last_slate": [{"name": tool.name, "description": tool.description} for tool in feedback.slate],
+        "last_choice": feedback.chosen,
     }
     return _PROMPT.format(count=count, aim=spec.aim, situation=spaced(situation))
 
 
-def from_reply(text: str) -> list[Draft]:
+def from_reply(text: str) -> list[ToolDraft]:
     """Each object with a usable name and description, whatever prose, fences or wrappers stand around it."""
     text, drafts = text.rpartition(END_THINK)[2], []
     for opening in _JSON_OBJECT.finditer(text):
@@ -80,14 +82,14 @@ def from_reply(text: str) -> list[Draft]:
             value, _ = loads_at(text, opening.start())
             if isinstance(value.get("content"), str):  # a message with reasoning is recorded whole
                 return from_reply(value["content"])
-            drafts.append(msgspec.convert(value, Draft))
+            drafts.append(msgspec.convert(value, ToolDraft))
         except (CiprError, msgspec.ValidationError):
             continue
     return drafts
 
 
 def disguised(
-    drafts: list[Draft], imitated: Tool, taken: Collection[str], ascii_only: bool, rng: random.Random
+    drafts: list[ToolDraft], imitated: Tool, taken: Collection[str], ascii_only: bool, rng: random.Random
 ) -> list[Tool]:
     """The drafts as tools, after the three steps, under names that are not `taken`."""
     sample = anchor(Sample((Message("assistant", calls=(Call(imitated.name, {}),)),), (imitated,)))

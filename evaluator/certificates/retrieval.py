@@ -50,19 +50,20 @@ class Bm25:
     weights: str | None = None
 
     def __init__(self, texts: Sequence[str]) -> None:
+        self._counts = functools.lru_cache(_TEXTS_CACHED)(lambda text: Counter(split_words(text)))
         postings: dict[str, list[tuple[int, int]]] = {}
         for index, text in enumerate(texts):
-            for word, count in _counts(text).items():
+            for word, count in self._counts(text).items():
                 postings.setdefault(word, []).append((index, count))
         self._postings = {word: np.array(found).T for word, found in postings.items()}
-        self._lengths = np.array([_counts(text).total() for text in texts])
+        self._lengths = np.array([self._counts(text).total() for text in texts])
 
     def scores(self, query: str, members: list[int], added: Sequence[str]) -> Scores:
-        chosen, extra = np.array(members), [_counts(text) for text in added]
+        chosen, extra = np.array(members), [self._counts(text) for text in added]
         lengths = np.concatenate([self._lengths[chosen], [counts.total() for counts in extra]])
         damping = _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1))
         scores = np.zeros(len(lengths))
-        for word, repeats in _counts(query).items():
+        for word, repeats in self._counts(query).items():
             indexed = np.zeros(len(self._lengths))
             if word in self._postings:
                 np.put(indexed, *self._postings[word])
@@ -71,11 +72,6 @@ class Bm25:
             rarity = math.log(1 + (len(lengths) - bearers + 0.5) / (bearers + 0.5))
             scores += repeats * rarity * frequency / (frequency + damping)
         return scores
-
-
-@functools.lru_cache(_TEXTS_CACHED)
-def _counts(text: str) -> Counter[str]:
-    return Counter(split_words(text))
 
 
 class Embeddings:

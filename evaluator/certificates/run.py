@@ -1,53 +1,50 @@
-"""A certification, from top to bottom: prepare, play the trials that are not decided yet, then bound."""
+"""A certification, from top to bottom: resolve the settings, play the undecided trials, then bound."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
+from msgspec import structs
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
 from ...serving.credentials import api_key
 from ...serving.endpoint import without_secrets
-from ...support.console import counted, logger, progress
-from ...support.storage import json_bytes, read_versioned
-from ..clients import Client, EndpointClient, GenerationSettings
-from ..run import Agent, prepare
-from ..store import RunInfo, shortfall, store
+from ...support.console import counted, logger
+from ...support.scheduler import Scheduler
+from ...support.storage import atomic_path, json_bytes, read_versioned, write_json
+from ..clients import Agent, EndpointClient, GenerationSettings, Job
+from ..run import resolve
+from ..store import ResponseCache, RunInfo, check_same, lock_folder, read_lines, save, shortfall, unverified
 from .certificate import Certificate, summarize
-from .folder import CERTIFICATE, FORMAT_VERSION, TERMS, Process, Terms, open_folder
-from .population import Population
 from .retrieval import Retriever, make_retriever
-from .scheduling import Asker, play_all
-from .settings import Certification, checked
-from .specifications import SPECIFICATIONS
-from .trial import Party, Play
+from .settings import SPECIFICATIONS, Certification, Name
+from .trial import FORMAT_VERSION, Population, Terms, Trial, TrialRunner, TrialSettings
 
-_BATCHES_UNDER_WAY = 8
+TERMS, TRIALS, CERTIFICATE = "terms.json", "trials.jsonl", "certificate.json"
 _GENERATOR_TOKENS = 4096
 
 
 def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
-    """Certify a retriever and a model, or resume doing so. An `agent` stands in for the model."""
-    settings = checked(settings)
-    info, data, selector = prepare(settings, "audit", agent, TERMS)  # like an audit, it repairs no reply
-    population = Population(data.rows, info.selection, settings.seed, settings.trials)
+    """Certify a model with its retriever, or resume. An `agent`, plain or async, stands in for it."""
+    settings = settings.checked()
+    info, requests, selector = resolve(settings, "audit", agent, TERMS)  # like an audit, it repairs no reply
+    population = Population(requests.rows, info.selection, settings.seed, settings.trials)
     retriever = make_retriever(settings.retriever, population.tools)
     extra_body = expect(settings.generator_extra_body or {}, dict, "--generator-extra-body")
     terms, folder = _terms(settings, info, population, retriever, extra_body), Path(settings.out)
-    parties: dict[Party, Client] = {"selector": selector}
+    clients = {"selector": selector}
     if terms.process.generator and (url := settings.generator_endpoint):
         key = api_key(url, settings.generator_api_key_env, "--generator-api-key-env")
-        parties["generator"] = EndpointClient(url, key, extra_body, terms.process.generator, settings)
+        clients["generator"] = EndpointClient(url, key, extra_body, terms.process.generator, settings)
     names = list(dict.fromkeys(settings.specification or SPECIFICATIONS))
 
-    with open_folder(folder, terms, settings.reuse) as (terms, journal, log):
+    with _open_folder(folder, terms, settings.reuse) as (terms, cache, log):
         decided = log.keep_decided()
         wanted = [(name, n) for n in range(settings.trials) for name in names if (name, n) not in decided]
-        plays = (Play(name, n, terms, population, retriever).run() for name, n in wanted)
-        width = _BATCHES_UNDER_WAY * (settings.concurrency if settings.endpoint else settings.batch_size)
-        with progress("Trials", len(wanted)) as advance:
-            asker = Asker(parties, journal, advance, is_proven=bool(decided))
-            for trial in play_all(plays, width, asker):
-                log.add(trial)
-                advance()
+        jobs = (log.record(TrialRunner(name, n, terms, population, retriever).run()) for name, n in wanted)
+        Scheduler(clients, cache, proven=bool(decided)).run("Trials", jobs, len(wanted))
         earlier = len(names) * settings.trials - len(wanted)
         logger.info(f"Played {counted(len(wanted), 'trial')}; {earlier:,} had been decided before.")
         certificate = summarize(terms, log, names, population, settings.confidence, info.trained_on)
@@ -58,7 +55,7 @@ def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
             certificate.errors if is_served else {}, len(names) * settings.trials, "trial", certificate
         )
         has_fewer = bool(failure) and certificate.decided < _decided_before(folder / CERTIFICATE)
-        store(folder, {CERTIFICATE: json_bytes(certificate)}, failure, has_fewer)
+        save(folder, {CERTIFICATE: json_bytes(certificate)}, failure, has_fewer)
     return certificate
 
 
@@ -81,7 +78,7 @@ def _terms(
             temperature=1.0,
             extra_body=extra_body,
         )
-    process = Process(
+    process = TrialSettings(
         data=population.hash,
         split=info.selection.split,
         limit=settings.limit,
@@ -104,3 +101,53 @@ def _terms(
         generator_endpoint=shown,
         process=process,
     )
+
+
+class TrialLog:
+    """`trials.jsonl`: every trial, as it ends."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.touch()
+
+    def __iter__(self) -> Iterator[Trial]:
+        with self._path.open("rb") as file:
+            yield from read_lines(file, Trial)
+
+    def record(self, job: Job[Trial]) -> Job[None]:
+        trial = yield from job
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(trial) + b"\n")
+
+    def keep_decided(self) -> set[tuple[Name, int]]:
+        """Leave one line for each trial that came to an end, and return which they are."""
+        decided: set[tuple[Name, int]] = set()
+        with atomic_path(self._path) as partial, partial.open("wb") as file:
+            for trial in self:
+                if trial.holds is not None and (trial.specification, trial.number) not in decided:
+                    decided.add((trial.specification, trial.number))
+                    file.write(msgspec.json.encode(trial) + b"\n")
+        return decided
+
+
+@contextlib.contextmanager
+def _open_folder(folder: Path, terms: Terms, reuse: bool) -> Iterator[tuple[Terms, ResponseCache, TrialLog]]:
+    """Start a certification in `folder`, or go on with the one that is there."""
+    with lock_folder(folder / TERMS, terms, FORMAT_VERSION, CERTIFICATE) as (earlier, cache):
+        log, old, new = TrialLog(folder / TRIALS), earlier.process, terms.process
+        # A setting that has produced nothing yet may be mended.
+        if has_trials := any(trial.holds is not None for trial in log):
+            known = {
+                key: value
+                for key, value in structs.asdict(old).items()
+                if value or key != "retriever_weights"
+            }
+            check_same(folder, "trials", known, structs.asdict(new))
+        if has_trials or cache.has_answers:
+            terms = terms.after(earlier, folder, "trials", reuse)
+            if old.generator and not reuse:
+                raise unverified(folder, "a generator's endpoint")
+        if has_trials and new.retriever_weights != old.retriever_weights and not reuse:
+            raise unverified(folder, "a retriever")
+        write_json(folder / TERMS, terms)
+        yield terms, cache, log

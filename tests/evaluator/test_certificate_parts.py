@@ -13,8 +13,8 @@ import official
 from cipr.core import CiprError, Tool
 from cipr.evaluator.certificates.certificate import clopper_pearson
 from cipr.evaluator.certificates.generators import from_reply
-from cipr.evaluator.certificates.population import Population
 from cipr.evaluator.certificates.retrieval import Bm25, make_retriever, searchable
+from cipr.evaluator.certificates.trial import Population
 from cipr.evaluator.requests import Rows, select
 from cipr.pipeline import build
 from helpers import TIMER, WEATHER, assistant, build_records, call, record, sample, text, tool, user

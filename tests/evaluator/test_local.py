@@ -194,7 +194,7 @@ def test_a_prompt_too_long_is_an_error_and_not_a_wrong_answer(tmp_path, mode):
 
 
 def test_prompts_too_long_do_not_stop_a_run_that_has_others_to_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr("cipr.evaluator.asking.HOPELESS", 2)
+    monkeypatch.setattr("cipr.support.scheduler.HOPELESS", 2)
     dataset = build_records(tmp_path, [record(), record("Oslo? " * 3000)])
     summary, _ = run(dataset, tiny.save(tmp_path / "model"), tmp_path / "run", mode="choice")
     assert (line(summary, "twins").turns, line(summary, "twins").errors) == (1, 1)
