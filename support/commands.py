@@ -20,7 +20,7 @@ PATH = click.Path(path_type=Path)
 S = TypeVar("S", bound=Struct)
 Count = Annotated[int, Meta(ge=1)]
 
-# By the last word of a field's name. Any other is N, X or NAME, by its type.
+# By the last word of a field's name. A count is N, and any other X or NAME, by its type.
 _METAVARS = {
     "body": "JSON",
     "data": "DIR",
@@ -164,5 +164,6 @@ def _flag(field: inspect.Field) -> Option:
     if isinstance(kind, inspect.LiteralType):
         return Option([flag], type=click.Choice(kind.values), multiple=is_repeated, help=text)
     value, metavar = _NUMBERS.get(type(kind), (str, "NAME"))
-    metavar = _METAVARS.get(field.name.rpartition("_")[2], metavar)
+    if value is not int:
+        metavar = _METAVARS.get(field.name.rpartition("_")[2], metavar)
     return Option([flag], type=value, metavar=metavar, multiple=is_repeated, help=text)

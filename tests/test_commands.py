@@ -145,3 +145,8 @@ def test_a_mistake_is_one_line_on_standard_error(line, status, cause, tmp_path, 
 @pytest.mark.parametrize("name", ["cipr-data", "cipr-eval"])
 def test_a_bare_group_lists_its_subcommands(name):
     assert "\nCommands:\n" in invoke(name).stderr
+
+
+def test_a_count_is_not_taken_for_a_folder_by_its_name():
+    metavars = {option.name: metavar for option, metavar, _ in options("cipr-train")}
+    assert (metavars["hold_out"], metavars["out"]) == ("N", "DIR")
