@@ -9,9 +9,9 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -30,7 +30,7 @@ from .readers.containers import Numbered
 from .readers.inputs import find_inputs, load_donors
 from .shards import PairBuilder
 from .store import SCHEMA
-from .summary import check_rejects, describe_rejects
+from .summary import check_rejects, count_lines, describe_rejects
 
 Data = (
     Any  # records in a list, a mapping of columns, a `datasets.Dataset`, or a pyarrow, polars or pandas table
@@ -39,13 +39,14 @@ Data = (
 _MANIFEST_OPTIONS = ("prepare", "canonicalize", "variants", "donors", "max_rejects")
 _SOURCE_OPTIONS = ("name", "format", "tools", "columns", "where", "dedupe", "limit", "meta")
 _BATCH_ROWS = 1000
+_NOT_COLUMNS = "a mapping should hold lists of one length: put a single record in a list"
 
 
 def pairs(
     data: Data,
     indices: Sequence[int] | None = None,
     *,
-    steps: Sequence[Step | str | Json] = tuple(DEFAULT_STEPS),
+    steps: Sequence[Step | str | Json] | None = None,
     seed: int = 0,
     perturbation: str = "twins",
     on_reject: Callable[[Json], object] | None = None,
@@ -54,6 +55,7 @@ def pairs(
     """The rows that `build` would write for `data`, as a table.
 
     `data` is a list of records, a `datasets.Dataset`, or a pyarrow, polars or pandas table, in any format.
+    `steps` are objects, or as a manifest spells them. Every default is the manifest's.
     The `options` are a manifest's `prepare`, `canonicalize`, `variants`, `donors` and `max_rejects`, and a
     source's `name`, `format`, `tools`, `columns`, `where`, `dedupe`, `limit` and `meta`.
 
@@ -68,6 +70,9 @@ def pairs(
         raise CiprError(f"pairs has no option {unknown[0]!r}. {advice}")
     if _has_splits(data):
         raise CiprError(f"pairs takes one split, as in data[{next(iter(data))!r}]")
+    if isinstance(data, Sized) and not len(data):
+        return SCHEMA.empty_table()
+    steps = DEFAULT_STEPS if steps is None else steps
     source = {key: options.pop(key) for key in _SOURCE_OPTIONS if key in options}
     source["path" if _is_path(data) else "data"] = data
     written = {"sources": [source], "seed": seed, "perturbations": {perturbation: steps}, **options}
@@ -91,6 +96,8 @@ def pairs(
 
     if scan.filtered:
         logger.info(f"Left out {counted(scan.filtered.total(), 'record')} on request.")
+    if tally.notes and not isinstance(data, Mapping):  # which would be said for every batch
+        logger.info("\n".join(count_lines("Kept, with:", dict(tally.notes.most_common()))))
     if on_reject:
         for reject in tally.rejects:
             on_reject(reject)
@@ -174,12 +181,11 @@ def _as_arrow(data: Data) -> pa.RecordBatchReader | None:
 
     Other data is never made Arrow: an inferred struct would pad, reorder and retype its values.
     """
-    if _is_from(data, "datasets") and hasattr(data, "pa_table"):  # a batch of `map`, unless it was edited
-        table = data.pa_table
-        for key in data.keys() - data.keys_to_format:
-            if key not in table.column_names or data[key] != table[key].to_pylist():
-                return None
-        return table.select(list(data)).to_reader()
+    if isinstance(data, Mapping):
+        columns = {key: _as_column(data, key) for key in data}
+        if len(set(map(len, columns.values()))) > 1:
+            raise CiprError(_NOT_COLUMNS)
+        return pa.table(columns).to_reader()
     if _is_from(data, "datasets") and getattr(data, "features", None):
         tables, schema = data.with_format("arrow").iter(_BATCH_ROWS), data.features.arrow_schema
         return pa.RecordBatchReader.from_batches(
@@ -191,14 +197,20 @@ def _as_arrow(data: Data) -> pa.RecordBatchReader | None:
     return pa.RecordBatchReader.from_stream(data) if hasattr(data, "__arrow_c_stream__") else None
 
 
+def _as_column(batch: Mapping[str, Any], key: str) -> pa.Array:
+    if key in getattr(batch, "keys_to_format", ()):  # `Dataset.map` has not decoded it yet
+        return cast(Any, batch).pa_table[key]
+    if not isinstance(values := batch[key], list):
+        raise CiprError(_NOT_COLUMNS)
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if repr((inferred := pa.array(values)).to_pylist()) == repr(values):  # so it came from Arrow
+            return inferred
+    return pa.array(_json_lines(values), pa.json_())
+
+
 def _as_records(data: Data) -> Iterable[object]:
     if _is_from(data, "pandas"):  # whose empty cells are NaN
         return (row.dropna().to_dict() for _, row in data.astype(object).iterrows())
-    if isinstance(data, Mapping):
-        columns = [data[key] for key in data]
-        if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-            raise CiprError("a mapping should hold columns of one length: put a single record in a list")
-        return (dict(zip(data, row, strict=True)) for row in zip(*columns, strict=True))
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise CiprError(f"expected a list of records or a table, got {type(data).__name__}")
     return data

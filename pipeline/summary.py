@@ -93,8 +93,8 @@ def summary(info: BuildInfo, heading: str, scale: float = 1) -> Iterator[str]:
     if scale != 1:
         yield f"Samples, rejects and rows are estimated from {counts.samples + counts.rejects:,} records."
     repeats = {REPEAT: counts.repeats} if counts.repeats else {}
-    yield from _listed("Rejected (see rejects.jsonl):", scaled(counts.reject_reasons))
-    yield from _listed("Kept, with:", scaled(counts.sample_notes()) | repeats)
+    yield from count_lines("Rejected (see rejects.jsonl):", scaled(counts.reject_reasons))
+    yield from count_lines("Kept, with:", scaled(counts.sample_notes()) | repeats)
     yield heading
     for name, config in info.configs.items():
         rows = scaled(config.rows)
@@ -103,7 +103,7 @@ def summary(info: BuildInfo, heading: str, scale: float = 1) -> Iterator[str]:
         yield f"  {name}: {counted(sum(rows.values()), 'row')} ({splits}){skipped}"
 
 
-def _listed(heading: str, counts: dict[str, int]) -> Iterator[str]:
+def count_lines(heading: str, counts: dict[str, int]) -> Iterator[str]:
     if counts:
         yield heading
         yield from (f"{n:9,}  {what}" for what, n in itertools.islice(counts.items(), _MOST_LINES))
