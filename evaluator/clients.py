@@ -11,12 +11,10 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..core.notations import NOTATIONS
 from ..core.notations.base import thinking_switches
-from ..core.protocols.chat_completions import write_messages
+from ..core.protocols.chat_completions import ChatRequest, is_cut_off, token_count, write_messages
 from ..core.records import Call, Message, Sample
 from ..core.replies import check_abstains
-from ..serving.chat_api import ChatRequest
-from ..serving.credentials import without_keys
-from ..serving.endpoint import Endpoint, EndpointError, MalformedCall, is_cut_off, token_count
+from ..serving.clients import Endpoint, EndpointError, MalformedCall, without_keys
 from ..support import scheduler
 from ..transforms import Canonicalize
 from .requests import EvalRequest
@@ -159,7 +157,7 @@ class EndpointClient(Client):
             lambda: chat.parse(message, ending),
             request,
             chat.names,
-            cut_off=is_cut_off(response),
+            cut_off=is_cut_off(response["choices"][0].get("finish_reason")),
             served_by=" ".join(map(str, filter(None, identity))) or None,
             prompt_tokens=token_count(response, "prompt_tokens"),
             output_tokens=token_count(response, "completion_tokens"),

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from ..core.notations.base import END_THINK
-from ..serving.faults import garbled_in
-from ..serving.repair import Draft, Procedure, plain_retry, repair
+from ..core.replies import ParsedReply, stray_call
+from ..serving.repair import Procedure, plain_retry, repair
 from .clients import EvalResponse, Job
 from .requests import EvalRequest
 from .scoring import Verdict, result_of, score
@@ -51,12 +51,12 @@ def _follow(procedure: Procedure, request: EvalRequest, first: EvalResponse) -> 
         return _Outcome(structs.replace(first, calls=calls, malformed=None), responses)
 
 
-def _parsed(response: EvalResponse, request: EvalRequest) -> Draft:
+def _parsed(response: EvalResponse, request: EvalRequest) -> ParsedReply:
     if response.reply:
-        return Draft(response.reply.calls, response.content or "", response.cut_off)
-    garbled = garbled_in(response.text.rpartition(END_THINK)[2], [tool.name for tool in request.shown.tools])
-    attempts = (garbled.replace(cause=response.malformed),) if garbled else ()
-    return Draft(attempts, cut_off=response.cut_off)
+        return ParsedReply(response.reply.calls, response.content or "", cut_off=response.cut_off)
+    unparsed = stray_call(response.text.rpartition(END_THINK)[2], [tool.name for tool in request.shown.tools])
+    attempts = (unparsed.replace(cause=response.malformed),) if unparsed else ()
+    return ParsedReply(attempts, cut_off=response.cut_off)
 
 
 def after_repair(first: Verdict, cache: ResponseCache) -> tuple[Verdict, Result]:

@@ -12,8 +12,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps, expect
 from ..core.notations import NOTATIONS
 from ..pipeline.store import Dataset
-from ..serving.credentials import api_key
-from ..serving.endpoint import without_secrets
+from ..serving.clients import api_key, without_secrets
 from ..serving.settings import notation_line
 from ..support.console import counted, logger, progress
 from ..support.imports import require_extra

@@ -2,21 +2,26 @@
 
 import functools
 import re
-from collections.abc import Collection, Mapping
+from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ..core.errors import CiprError
-from ..core.jsontext import dumps
-from ..core.linking import as_sent
-from ..core.mentions import Names, replace_mentions, unambiguous
-from ..core.protocols.chat_completions import write_tools
-from ..core.records import ArgumentPath, Call, Message, Sample, Tool
+from ..core.interface import Interface
+from ..core.jsontext import MAX_DEPTH, Json, dumps, expect, loads
+from ..core.linking import as_sent, link_calls
+from ..core.mentions import Names, replace_mentions
+from ..core.protocols.chat_completions import forward_tool, is_function, read_sample, write_tools
+from ..core.records import Message, Sample, Tool
 from ..core.renaming import ARGUMENT, TOOL
+from ..core.sharing import Pool, sharing
 from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
 
 _LABEL = re.compile(rf"{TOOL}_\d+|{ARGUMENT}_\d+")
+_CACHE_BYTES = 4 * 2**20  # of JSON. Parsed, it takes about ten times as much.
 
 
 class Adapter:
@@ -34,103 +39,94 @@ class Adapter:
         return cls(info.canonicalize)
 
     def adapt(self, request: Sample) -> "Exchange":
-        return Exchange(request, self.options.apply(as_sent(request)))
+        shown = self.options.apply(as_sent(request))
+        return Exchange(request, shown, _interface(request.tools, shown.tools, self.options))
 
 
 class Exchange:
     """One request in canonical form, and the way back for its replies."""
 
-    def __init__(self, original: Sample, request: Sample) -> None:
-        self.request = request
-        self._original = original
+    def __init__(self, original: Sample, request: Sample, interface: Interface) -> None:
+        self.original, self.request, self._interface = original, request, interface
 
     def restore(self, reply: Message) -> Message:
         """The reply in real names. A name that the request did not offer stays as it is."""
-        arguments = self.arguments_meant(reply)
-        return reply.replace(
-            content=self.restore_text(reply.content, arguments),
-            reasoning=self.restore_text(reply.reasoning, arguments),
-            calls=tuple(map(self.restore_call, reply.calls)),
-        )
-
-    def restore_call(self, call: Call) -> Call:
-        tool = self._tool(call)
-        if tool is None:
-            return call
-        return call.replace(name=tool.origin.name, arguments=self._value(call.arguments, tool))
-
-    def restore_text(self, text: str, arguments: Mapping[str, str]) -> str:
-        if f"{TOOL}_" not in text and f"{ARGUMENT}_" not in text:
-            return text
-        arguments = {label: name for label, name in arguments.items() if label not in self._own_words}
-        return replace_mentions(text, self._real_names, Names(arguments))
-
-    def relabel(self, call: Call, text: str) -> str:
-        """The text of arguments that did not parse, in the labels of the tool that this call goes to."""
-        tool = self.request.targets().get(call.target)
-        paths = tool.origin.arguments.items() if tool else ()
-        return replace_mentions(text, Names(unambiguous((source[-1], path[-1]) for path, source in paths)))
-
-    def arguments_meant(self, reply: Message) -> dict[str, str]:
-        """Real names by label, going by the tools that the reply calls, or else names, or else by all."""
-        offered = self.request.tools
-        meant = (
-            [tool for call in reply.calls if (tool := self._tool(call))]
-            or [tool for tool in offered if tool.name in reply.content]
-            or [tool for tool in offered if tool.name in reply.reasoning]
-            or offered
-        )
-        labels = (each for tool in meant for each in tool.origin.arguments.items())
-        return unambiguous((path[-1], source[-1]) for path, source in labels)
-
-    def _tool(self, call: Call) -> Tool | None:
-        """A shared label means the first tool that has the call's arguments."""
-        return min(
-            (tool for tool in self.request.tools if tool.name == call.name),
-            key=lambda tool: sum((key,) not in tool.origin.arguments for key in call.arguments),
-            default=None,
-        )
-
-    def _value(self, value: Any, tool: Tool, path: ArgumentPath = ()) -> Any:
-        if isinstance(value, dict):
-            real = _real_keys(value, tool, path)
-            return {real[key]: self._value(child, tool, (*path, key)) for key, child in value.items()}
-        if isinstance(value, list):
-            return [self._value(child, tool, path) for child in value]
-        return self.restore_text(value, {}) if isinstance(value, str) else value
+        return self.interface.restore(reply)
 
     @functools.cached_property
-    def _real_names(self) -> Names:
-        pairs = zip(self.request.tools, self._original.tools, strict=True)
-        return Names({new.name: old.name for new, old in pairs if new.name not in self._own_words})
+    def interface(self) -> Interface:
+        """Labels that the application itself wrote mean something else, and therefore stay.
 
-    @functools.cached_property
-    def _own_words(self) -> set[str]:
-        """The labels that the application happens to use for something else, and which therefore stay.
-
-        A model's earlier words, and its calls' ids and keys, are left out: labels there slipped through.
+        A model's earlier words, and its calls' ids and keys, do not count: labels there slipped through.
         """
-        messages, tools = self._original.messages, self._original.tools
-        said = [message.content for message in messages if message.role != "assistant"]
-        values = [value for call in self._original.calls() for value in call.arguments.values()]
-        text = dumps([said, values, write_tools(tools)])
-        if not (spelled := set(_LABEL.findall(text))):
-            return set()
-        names = {tool.name for tool in tools} | {path[-1] for tool in tools for path in tool.origin.arguments}
-        # Only labels that stand by themselves get the marks, which JSON cannot hold.
-        marked = replace_mentions(text, Names({label: f"\0{label}\0" for label in spelled - names}))
-        return set(marked.split("\0")[1::2])
+        said = [message.content for message in self.original.messages if message.role != "assistant"]
+        values = [value for call in self.original.calls() for value in call.arguments.values()]
+        return self._interface.reserving(_labels_in([said, values]))
 
 
-def _real_keys(keys: Collection[str], tool: Tool, path: ArgumentPath) -> dict[str, str]:
-    """A key that is no label stays, but gains `_` if it is the real name of another: neither is lost."""
-    declared = tool.origin.arguments
-    real = {key: declared[(*path, key)][-1] for key in keys if (*path, key) in declared}
-    taken = set(real.values())
-    for key in keys:
-        if key not in real:
-            real[key] = key
-            while real[key] in taken:
-                real[key] += "_"
-            taken.add(real[key])
-    return real
+def _interface(real: Sequence[Tool], shown: Sequence[Tool], options: Canonicalize | None) -> Interface:
+    return Interface(shown, options.mentions if options else ()).reserving(_labels_in(write_tools(real)))
+
+
+def _labels_in(value: object) -> set[str]:
+    """Those that stand by themselves. They are found by a mark that JSON cannot hold."""
+    text = dumps(value)
+    marks = Names({label: f"\0{label}\0" for label in _LABEL.findall(text)})
+    return set(replace_mentions(text, marks).split("\0")[1::2])
+
+
+class Catalog:
+    """A request's `tools`, translated once for all the requests that offer them.
+
+    `adapt` gives what `Adapter.adapt` does, at a cost that does not grow with the tools' schemas.
+    """
+
+    def __init__(self, text: bytes, options: Canonicalize | None) -> None:
+        given = expect(loads(text, MAX_DEPTH - 1), list, "tools")
+        listed = [expect(tool, dict, f"tools[{n}]") for n, tool in enumerate(given)]
+        if any(tool.get("type") == "custom" for tool in listed):
+            raise CiprError("tools: a custom tool cannot be translated: declare it as a function")
+        # The reader passes over a provider's tool, and counting it keeps the places in its errors right.
+        functions = [tool if is_function(tool) else {"type": ""} for tool in listed]
+        with sharing(pool := Pool()):  # which has each schema walked once, instead of at every step
+            real = read_sample({"messages": [], "tools": functions})
+        self._real, self.tools = real.tools, options.apply(real).tools if options else real.tools
+        pool.clear()  # or all that it remembers would be kept with the catalog
+        self._interface = _interface(self._real, self.tools, options)
+        self.has_provider_tools = len(self.tools) < len(listed)
+
+        shown = iter(self.tools)
+        forwarded = [forward_tool(tool, next(shown)) if is_function(tool) else tool for tool in listed]
+        self._functions = list(filter(is_function, forwarded))
+        self.encoded = msgspec.Raw(msgspec.json.encode(forwarded))
+        self.size = len(text) + len(self.encoded)
+
+    def adapt(self, messages: Sequence[Message]) -> Exchange:
+        original = link_calls(Sample(tuple(messages), self._real))
+        shown = Sample(self._interface.show_all(original.messages), self.tools)
+        return Exchange(original, shown, self._interface)
+
+    def written(self, tools: Sequence[Tool]) -> list[Json]:
+        """Some of the tools, as `encoded` has them."""
+        return [self._functions[tool.origin.position or 0] for tool in tools]
+
+
+class CatalogCache:
+    """The most recently used catalogs, by their JSON. Forgetting one changes no answer."""
+
+    def __init__(self) -> None:
+        self._catalogs: OrderedDict[bytes, Catalog] = OrderedDict()
+        self._size = 0
+
+    def get(self, text: bytes) -> Catalog | None:
+        if text in self._catalogs:
+            self._catalogs.move_to_end(text)
+        return self._catalogs.get(text)
+
+    def put(self, text: bytes, catalog: Catalog) -> None:
+        if text in self._catalogs or catalog.size > _CACHE_BYTES:
+            return
+        self._catalogs[text] = catalog
+        self._size += catalog.size
+        while self._size > _CACHE_BYTES:
+            self._size -= self._catalogs.popitem(last=False)[1].size

@@ -16,7 +16,7 @@ def main(**flags: Any) -> None:
     """Serve an OpenAI-compatible proxy: the model sees canonical names, and the application its own."""
     settings = read_flags(Serving, flags)
     require_extra("serve", "the proxy")
-    from .server import serve
+    from .proxy import serve
 
     with contextlib.suppress(KeyboardInterrupt):
         serve(settings)

@@ -14,7 +14,7 @@ from pathlib import Path
 from cipr.core import Pair
 from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.core.renaming import with_real_names
-from cipr.serving.server import prepare
+from cipr.serving.proxy import prepare
 from cipr.serving.settings import Serving
 from cipr.transforms import Canonicalize
 from helpers import ROOT

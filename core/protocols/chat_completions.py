@@ -1,14 +1,21 @@
-"""Samples to and from the OpenAI chat shape."""
+"""OpenAI's Chat Completions: samples to and from its shape, requests, replies, and forwarding.
+
+Nothing unknown is lost. Reading a sample keeps such fields in `meta`, and forwarding leaves them in place.
+"""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..errors import CiprError, OverLimit, suggest
-from ..jsontext import MAX_RECORD_BYTES, Json, dumps, expect, spaced, wrong_kind
+from ..jsontext import MAX_RECORD_BYTES, Json, as_text, dumps, expect, loads, spaced, wrong_kind
 from ..linking import link_calls, source_origin
 from ..normalize import INLINED, json_schema
+from ..notations.base import Notation, write_arguments
+from ..ordering import in_call_order, with_one_system_message
 from ..records import Call, Message, Sample, Tool
+from ..replies import Attempt, ParsedReply, ReplyParser, UnparsedCall
+from ..schema import declared, rewrite
 
 MAX_TOOLS = 5000
 TOO_MANY_TOOLS = f"more tools than the limit of {MAX_TOOLS:,}"
@@ -287,3 +294,273 @@ def _name(value: object, place: str) -> str:
     if not value.strip():
         raise CiprError(f"{place}.name is empty")
     return value
+
+
+# Asking an endpoint, and reading its reply
+
+REASONING_KEYS = ("reasoning_content", "reasoning")
+_AT_THE_LIMIT = ("length", "max_tokens", "model_length")
+_LONGEST_NAME = 64
+_REFUSED_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+class ChatRequest:
+    """A sample as a request. With no notation, the endpoint is given the tools and parses the calls."""
+
+    def __init__(
+        self,
+        request: Sample,
+        notation: Notation | None,
+        thinking: bool | None = None,
+        one_system_message: bool = False,
+    ) -> None:
+        self._tools, self._notation = request.tools, notation
+        self._parser = ReplyParser(notation, bool(thinking))
+        messages = with_one_system_message(request.messages) if one_system_message else request.messages
+        self._messages = [m if thinking else m.replace(reasoning="") for m in in_call_order(messages)]
+        names = [tool.name for tool in request.tools] + [call.name for call in request.calls()]
+        self._sent = {} if notation else api_names(names)
+
+    @property
+    def names(self) -> list[str]:
+        """All by which a reply may try to call a tool."""
+        return [*self._sent.values(), *(tool.name for tool in self._tools)]
+
+    def body(self) -> Json:
+        if self._notation:
+            return {"messages": self._notation.render(self._messages, self._tools)}
+        tools = write_tools(tool.replace(name=self._sent[tool.name]) for tool in self._tools)
+        return {"messages": list(map(self._written, self._messages))} | ({"tools": tools} if tools else {})
+
+    def parse(self, message: Json, finish_reason: object) -> Message:
+        """The turn in a choice's message. Raises `CiprError` if it is malformed."""
+        content = message.get("content") or message.get("refusal") or ""
+        text, in_parts = texts_in(content, signed=True) if isinstance(content, list) else (str(content), "")
+        reasoning = str(next(filter(None, map(message.get, REASONING_KEYS)), in_parts))
+        parsed = self._parser.parse(text, self._tools, is_cut_off(finish_reason), bool(reasoning))
+        reply = with_listed_calls(parsed, listed_calls(message)).message()
+        if finish_reason == "tool_calls" and not reply.calls:
+            raise CiprError("the endpoint saw a call, and could not parse it")
+        real = {sent: name for name, sent in self._sent.items()}
+        calls = tuple(call.replace(name=real.get(call.name, call.name)) for call in reply.calls)
+        return reply.replace(reasoning=reasoning.strip() or reply.reasoning, calls=calls)
+
+    def _written(self, message: Message) -> Json:
+        calls = tuple(call.replace(name=self._sent[call.name]) for call in message.calls)
+        name = self._sent.get(message.name or "", message.name) if message.role == "tool" else message.name
+        return _as_requested(message.replace(calls=calls, name=name))
+
+
+def _as_requested(message: Message) -> Json:
+    """Unlike a stored message, it has its arguments as text, and no weight."""
+    calls = tuple(call.replace(arguments=write_arguments(call, spaced)) for call in message.calls)
+    return write_messages([message.replace(calls=calls, weight=1)])[0]
+
+
+def api_names(names: Iterable[str]) -> dict[str, str]:
+    """For each name, a distinct one that APIs accept. Those that they accept already stay."""
+    names = list(dict.fromkeys(names))
+    sent = {n: n for n in names if len(n) <= _LONGEST_NAME and not _REFUSED_IN_A_NAME.search(n)}
+    taken = set(sent)
+    for name in (name for name in names if name not in sent):
+        plain, suffix, number = _REFUSED_IN_A_NAME.sub("_", name), "", 1
+        # A long name keeps its end, where the action stands.
+        while (candidate := (plain + suffix)[-_LONGEST_NAME:]) in taken:
+            number += 1
+            suffix = f"_{number}"
+        sent[name] = candidate
+        taken.add(candidate)
+    return sent
+
+
+def listed_calls(message: Json) -> list[Json]:
+    """Those of a reply or a delta. The deprecated `function_call` counts only alone: it is often a copy."""
+    legacy = [{"function": message["function_call"]}] if message.get("function_call") else []
+    listed = expect(message.get("tool_calls") or legacy, list, "tool_calls")
+    return [expect(call, dict, "a call") for call in listed]
+
+
+def with_listed_calls(reply: ParsedReply, listed: Iterable[Json]) -> ParsedReply:
+    """Put the calls that a server has parsed before those in the text. Some do so even if given no tools."""
+    return reply.replace(attempts=(*map(_read_attempt, listed), *reply.attempts))
+
+
+def _read_attempt(call: Json) -> Attempt:
+    fields = call | expect(call.get("function") or {}, dict, "a call's function")
+    name = fields.get("name")
+    text = as_text(next((fields[key] for key in _ARGUMENT_KEYS if fields.get(key) is not None), ""))
+    try:
+        return Call(_name(name, "function"), expect(loads(text.strip() or "{}"), dict, "`arguments`"))
+    except CiprError as error:
+        return UnparsedCall(f'{{"name": {spaced(name)}, "arguments": {text}', str(error))
+
+
+def is_cut_off(finish_reason: object) -> bool:
+    return str(finish_reason).lower() in _AT_THE_LIMIT
+
+
+def token_count(response: Json, key: str) -> int | None:
+    tokens = usage.get(key) if isinstance(usage := response.get("usage"), dict) else None
+    return tokens if type(tokens) is int and 0 <= tokens < 2**31 else None
+
+
+# Texts that a message holds in parts of its content, or beside it
+
+Reword = Callable[[str], str]
+
+SIDE_TEXTS = ("refusal", "reasoning_details")
+_PART_KEYS = ("text", "refusal", "thinking", "reasoning", "summary")  # each holds a string, or further parts
+_DETAIL_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}  # by a detail's type
+
+
+def reword_parts(parts: list[Any], content: Reword, reasoning: Reword, signed: bool = False) -> list[Any]:
+    """The same parts with other texts. A provider checks what it has `signed`, so by default that stays."""
+
+    def reworded(value: Any, reword: Reword) -> Any:
+        if isinstance(value, list):
+            return [reworded(part, reasoning if _is_reasoning(part) else reword) for part in value]
+        if isinstance(value, dict) and (signed or not value.get("signature")):
+            return value | {key: reworded(value[key], reword) for key in _PART_KEYS if key in value}
+        return reword(value) if isinstance(value, str) else value
+
+    return list(reworded(parts, content))
+
+
+def texts_in(parts: list[Any], signed: bool = False) -> tuple[str, str]:
+    """Their content and their reasoning."""
+    texts = ["", ""]
+
+    def note(kind: int, text: str) -> str:
+        texts[kind] += text
+        return text
+
+    reword_parts(parts, lambda text: note(0, text), lambda text: note(1, text), signed)
+    return texts[0], texts[1]
+
+
+def _is_reasoning(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+
+
+def side_texts(message: Json) -> Json:
+    """Its `refusal` and `reasoning_details`, if in a shape that we know. Any other is an unknown field."""
+    refusal, details = map(message.get, SIDE_TEXTS)
+    found: Json = {}
+    if refusal and isinstance(refusal, str):
+        found["refusal"] = refusal
+    if details and isinstance(details, list) and all(isinstance(detail, dict) for detail in details):
+        found["reasoning_details"] = details
+    return found
+
+
+def reword_side_texts(texts: Json, content: Reword, reasoning: Reword) -> Json:
+    def reworded(detail: Json) -> Json:
+        return detail | {key: reasoning(detail[key])} if (key := unsigned_text_key(detail)) else detail
+
+    return {k: content(value) if k == "refusal" else list(map(reworded, value)) for k, value in texts.items()}
+
+
+def unsigned_text_key(detail: Json) -> str | None:
+    """Where one of the `reasoning_details` has its text, unless it has none or is signed."""
+    key = _DETAIL_KEYS.get(str(detail.get("type")))
+    return key if key and isinstance(detail.get(key), str) and not detail.get("signature") else None
+
+
+# Forwarding a request: what a record cannot hold is taken from the JSON that it was read from
+
+_READ_OF_TOOL = ("type", "function", "name", "description", "parameters", "input_schema", "required")
+_READ_OF_MESSAGE = ("role", "content", "tool_calls", "function_call", "name", "tool_call_id", *REASONING_KEYS)
+_READ_OF_CALL = ("id", "type", "index", "function", "name", "arguments", "parameters")
+
+
+def is_function(tool: Json) -> bool:
+    """As opposed to a tool that the provider runs."""
+    return "function" in tool or tool.get("type") in ("function", None)
+
+
+def forward_tool(given: Json, tool: Tool) -> Json:
+    """A strict tool keeps to OpenAI's rules for its schema, which are narrower than JSON Schema's."""
+    written = _with_unread(given, write_tools([tool])[0], _READ_OF_TOOL)
+    if written["function"].get("strict") or written.get("strict"):
+        schema = rewrite(tool.parameters, _ref_alone)
+        if not declared(schema):
+            schema = {"required": [], "additionalProperties": False} | schema
+        written["function"]["parameters"] = schema
+    return written
+
+
+def _ref_alone(node: Json, _: object) -> Json:
+    """Its description may be all that says what a label means, so it stays, one level up."""
+    if "$ref" not in node or len(node) == 1 or "anyOf" in node:
+        return node
+    return {"anyOf": [{"$ref": node.pop("$ref")}]} | node
+
+
+def readable(message: Json, text_only: bool) -> Json:
+    """The message less images, and less arguments that are not JSON, for `forward_message` to put back.
+
+    Where the prompt is `text_only`, images stay in, for the reader to refuse.
+    """
+    if _has_rich_parts(message):
+        parts = message["content"]
+        if not text_only:
+            message = message | {"content": [part for part in parts if part["type"] == "text"]}
+        elif any(map(_is_reasoning, parts)):
+            rest, (_, reasoning) = [p for p in parts if not _is_reasoning(p)], texts_in(parts, signed=True)
+            message = {REASONING_KEYS[0]: reasoning} | message | {"content": rest}
+    if unparsed := unparsed_arguments(message):
+        calls = list(message["tool_calls"])
+        for place in unparsed:
+            calls[place] = calls[place] | {"function": calls[place]["function"] | {"arguments": {}}}
+        message = message | {"tool_calls": calls}
+    return message
+
+
+def unparsed_arguments(message: Json) -> dict[int, str]:
+    """By the call's place, each text of arguments that is no JSON object."""
+    found = {}
+    for place, call in enumerate(listed if isinstance(listed := message.get("tool_calls"), list) else ()):
+        match call:
+            case {"function": {"arguments": str(text)}} if text and not is_object(text):
+                found[place] = text
+    return found
+
+
+def is_object(text: str) -> bool:
+    try:
+        return text.rstrip().endswith("}") and isinstance(loads(text), dict)
+    except CiprError:
+        return False
+
+
+def forward_message(given: Json, message: Message, content: Reword, reasoning: Reword) -> Json:
+    """`message` in the shape of the `given` one, whose further texts are reworded."""
+    written = _as_requested(message.replace(reasoning=""))
+    if message.reasoning:
+        keys = [key for key in REASONING_KEYS if key in given] or REASONING_KEYS[:1]
+        written |= dict.fromkeys(keys, message.reasoning)
+    if _has_rich_parts(given):
+        # A stream's reasoning has gone out in real names before its signature came.
+        written["content"] = reword_parts(given["content"], content, reasoning, signed=True)
+    if message.calls and isinstance(given.get("tool_calls"), list):
+        calls = written["tool_calls"]
+        for place, call in enumerate(given["tool_calls"]):
+            calls[place] = _with_unread(expect(call, dict, "a call"), calls[place], _READ_OF_CALL)
+    beside = reword_side_texts(side_texts(given), content, reasoning)
+    return _with_unread(given, written, _READ_OF_MESSAGE) | beside
+
+
+def _has_rich_parts(message: Json) -> bool:
+    """Whether its content would lose something if it were joined into one text."""
+    parts = message.get("content")
+    if not (isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts)):
+        return False
+    return any(part["type"] != "text" or part.keys() - {"type", "text"} for part in parts)
+
+
+def _with_unread(given: Json, written: Json, read: Sequence[str]) -> Json:
+    """`written`, and the fields of `given` and of its `function` that were not `read` into it."""
+    merged = written | {key: value for key, value in given.items() if key not in read}
+    if "function" in written and isinstance(given.get("function"), dict):
+        merged["function"] = _with_unread(given["function"], written["function"], read)
+    return merged

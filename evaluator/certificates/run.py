@@ -9,8 +9,7 @@ from msgspec import structs
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
-from ...serving.credentials import api_key
-from ...serving.endpoint import without_secrets
+from ...serving.clients import api_key, without_secrets
 from ...support.console import counted, logger
 from ...support.scheduler import Scheduler
 from ...support.storage import atomic_path, json_bytes, read_versioned, write_json

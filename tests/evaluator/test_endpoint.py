@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from cipr.core import NOTATIONS, CiprError
 from cipr.evaluator import Evaluation, evaluate, regrade
 from cipr.evaluator.cli import main
-from cipr.serving import endpoint as client
+from cipr.serving import clients as client
 from helpers import ROOT, assistant, build_records, call, contents, line, record, reply, tool, user
 from scripted import completion, endpoint, model_dir
 

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from cipr.core import CiprError
 from cipr.evaluator import Evaluation, audit, compare, evaluate, regrade
 from cipr.evaluator.cli import main
-from cipr.serving import endpoint as client
-from cipr.serving.credentials import api_key, redacted, without_keys
+from cipr.serving import clients as client
+from cipr.serving.clients import api_key, redacted, without_keys
 from helpers import ROOT, build_records, call, contents, line, record, reply
 from scripted import completion, endpoint
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cipr.core import NOTATIONS, CiprError
-from cipr.serving.catalog import Catalog
-from cipr.serving.chat_api import ChatRequest
-from cipr.serving.inbound import Inbound
-from cipr.serving.outbound import Outbound, read_fields
-from cipr.serving.pieces import Calls
+from cipr.core.protocols.chat_completions import ChatRequest
+from cipr.serving.adapter import Catalog
+from cipr.serving.request import RequestTranslator, read_fields
+from cipr.serving.response import ChoiceTranslator
 from cipr.serving.settings import Prompting
+from cipr.serving.stream import CallAssembler
 from cipr.transforms import Canonicalize
 from helpers import WEATHER, assistant, call, obj, reply, sample, user
 from scripted import chunk, completion, model_dir
@@ -43,7 +43,7 @@ def deltas(served, **fields):
     first=st.sampled_from([0, 3, 99]),
 )
 def test_calls_are_told_apart_however_their_pieces_are_marked(made, index, id, repeats, size, first):
-    calls = Calls(["get", "get_all", "put"])
+    calls = CallAssembler(["get", "get_all", "put"])
     for number, (name, text) in enumerate(made):
         texts = [text[:first], *(text[n : n + size] for n in range(first, len(text), size)), ""]
         for place, part in enumerate(texts):
@@ -58,7 +58,7 @@ def test_calls_are_told_apart_however_their_pieces_are_marked(made, index, id, r
 
 
 def test_interleaved_pieces_follow_their_ids_where_there_is_no_index():
-    calls = Calls(["f"])
+    calls = CallAssembler(["f"])
     for id, name, text in [("a", "f", '{"x"'), ("b", "f", '{"y"'), ("a", None, ": 1}"), ("b", None, ": 2}")]:
         calls.add({"id": id, "function": {"name": name, "arguments": text}}, is_whole=False)
     assert [each["function"]["arguments"] for each in calls.distinct()] == ['{"x": 1}', '{"y": 2}']
@@ -334,11 +334,13 @@ ANYTHING = st.recursive(
 )
 def test_any_reply_is_translated_or_refused(given, notation, is_whole):
     catalog = Catalog(json.dumps([WEATHER]).encode(), Canonicalize())
-    inbound = Inbound(Outbound(read_fields(b'{"messages": []}'), catalog, Prompting(None, notation, None)))
+    choice = ChoiceTranslator(
+        RequestTranslator(read_fields(b'{"messages": []}'), catalog, Prompting(None, notation, None))
+    )
     with contextlib.suppress(CiprError):
         for delta in given[: 1 if is_whole else None]:
-            inbound.add(delta, is_whole)
-            json.dumps(is_whole or inbound.settled())
-        inbound.end("stop")
-        names = [each["function"]["name"] for each in inbound.rest().get("tool_calls", ())]
+            choice.add(delta, is_whole)
+            json.dumps(is_whole or choice.settled())
+        rest = choice.rest(choice.end("stop"))
+        names = [each["function"]["name"] for each in rest.get("tool_calls", ())]
         assert "function_01" not in names

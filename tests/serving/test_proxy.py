@@ -9,7 +9,7 @@ import official
 from cipr.core import NOTATIONS, read_sample
 from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.serving import Adapter
-from cipr.serving.catalog import Catalog, Catalogs
+from cipr.serving.adapter import Catalog, CatalogCache
 from cipr.transforms import Canonicalize
 from helpers import DEMO, ROOT, TIMER, WEATHER, assistant, call, obj, read_jsonl, reply, text, tool, user
 from scripted import completion
@@ -78,9 +78,9 @@ def test_a_catalog_gives_what_the_adapter_gives(options):
 
 
 def test_only_so_many_catalogs_are_kept():
-    kept, texts = Catalogs(), [json.dumps([tool("f", str(n) * 400_000)]).encode() for n in range(8)]
+    kept, texts = CatalogCache(), [json.dumps([tool("f", str(n) * 400_000)]).encode() for n in range(8)]
     for each in texts:
-        kept.keep(each, Catalog(each, None))
+        kept.put(each, Catalog(each, None))
         kept.get(texts[0])
     assert [bool(kept.get(each)) for each in texts] == [True, False, False, False, True, True, True, True]
 

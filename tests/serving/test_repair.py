@@ -6,7 +6,7 @@ import time
 import pytest
 
 from cipr.core import NOTATIONS, Call, Tool
-from cipr.serving.faults import faults
+from cipr.serving.repair import validate
 from helpers import call, obj, reply, text
 from scripted import chunk, completion, endpoint
 
@@ -47,7 +47,9 @@ def offered(body):
     ],
 )
 def test_faults(schema, arguments, found):
-    assert [(each.code, each.path) for each in faults(Call("f", arguments), [Tool("f", "", schema)])] == found
+    assert [
+        (each.code, each.path) for each in validate(Call("f", arguments), [Tool("f", "", schema)])
+    ] == found
 
 
 @pytest.mark.parametrize(
@@ -60,13 +62,13 @@ def test_faults(schema, arguments, found):
 )
 def test_no_schema_makes_validation_take_exponential_time(schema, value):
     start = time.process_time()
-    found = faults(Call("f", {"a": value}), [Tool("f", "", obj({"a": schema}, required=["b"]))])
+    found = validate(Call("f", {"a": value}), [Tool("f", "", obj({"a": schema}, required=["b"]))])
     assert ([each.code for each in found], time.process_time() - start < 1) == (["missing_field"], True)
 
 
 def test_a_remote_schema_is_not_fetched():
     with endpoint(lambda *_: {"type": "string"}) as server:
-        assert faults(Call("f", {"a": 1}), [Tool("f", "", obj({"a": {"$ref": server.url}}))]) == []
+        assert validate(Call("f", {"a": 1}), [Tool("f", "", obj({"a": {"$ref": server.url}}))]) == []
     assert server.requests == []
 
 

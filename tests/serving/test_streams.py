@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cipr.core import NOTATIONS, Message
+from cipr.core.replies import ReplyParser
 from cipr.serving import Adapter
-from cipr.serving.flow import Flow
-from cipr.serving.replies import opened, read_so_far, read_whole
+from cipr.serving.stream import StreamBuffer
 from helpers import LABELS, call, reply, sample, text, tool, user
 from scripted import chunk, completion
 
@@ -154,9 +154,9 @@ def test_a_notation_streams_what_it_gives_whole(serve_labelled, notation):
     st.lists(st.sampled_from([*"fn_01. '`\\x用", "function_", "function_01", "function_02", "functions."]))
 )
 def test_text_comes_back_the_same_however_it_arrives(parts):
-    flow, said = Flow(EXCHANGE), "".join(parts)
-    pieces = [flow.settled(said[:n]) for n in range(len(said) + 1)]
-    assert "".join(pieces) + flow.rest(said, {}) == EXCHANGE.restore(Message("assistant", said)).content
+    buffer, said = StreamBuffer(EXCHANGE.interface), "".join(parts)
+    pieces = [buffer.settled(said[:n]) for n in range(len(said) + 1)]
+    assert "".join(pieces) + buffer.rest(said, {}) == EXCHANGE.restore(Message("assistant", said)).content
 
 
 @pytest.mark.parametrize("notation", NOTATIONS.values(), ids=NOTATIONS)
@@ -165,12 +165,13 @@ def test_text_comes_back_the_same_however_it_arrives(parts):
 def test_nothing_is_given_out_that_the_whole_text_would_take_back(notation, data, thinking):
     tags = ["<think>", "</think>", "<response>", "</response>", "<tool_call>", "[f(", *"a \n<["]
     said = "".join(data.draw(st.lists(st.sampled_from([*tags, notation.write_turn(reply(call("f")))]))))
-    text = opened(said, notation, thinking)
-    whole, _ = read_whole(text, notation, EXCHANGE.request.tools)
+    parser = ReplyParser(notation, thinking)
+    whole = parser.parse(said, EXCHANGE.request.tools)
+    began_in_the_prompt = whole != parser.parse(said, EXCHANGE.request.tools, has_reasoned=True)
     for n in range(len(said) + 1):
-        early = read_so_far(said[:n], notation, thinking)
+        early = parser.parse_partial(said[:n])
         assert whole.reasoning.startswith(early.reasoning)
-        if thinking or early.reasoning or text == said:  # or else nothing has told of the reasoning yet
+        if thinking or early.reasoning or not began_in_the_prompt:  # or else nothing has shown it yet
             assert whole.content.startswith(early.content)
 
 

@@ -1,21 +1,26 @@
-"""A patient client for an OpenAI-compatible endpoint."""
+"""Talking to an OpenAI-compatible server: a patient client, and keeping its credentials out of sight."""
 
+import base64
 import contextlib
 import email.utils
+import json
 import math
+import os
 import random
 import re
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterator
 from datetime import UTC
-from typing import Self
+from typing import Any, Self
+from urllib.parse import quote
 
 import anyio
 import httpx2
 
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, loads
-from .credentials import LIKE_A_KEY, redacted, secrets_in
+from ..core.protocols.chat_completions import is_cut_off, token_count
+from ..support.console import without_credentials
 
 CHAT = "/chat/completions"
 TOO_LARGE = f"passes the limit of {MAX_RECORD_BYTES >> 20} MB"
@@ -27,10 +32,9 @@ _OUTAGES = (401, 402, 403, 404, 405)  # and all that is worth retrying
 _BAD_CALL = re.compile(
     "failed to parse (tool call|input at pos)|error parsing tool call|tool_use_failed", re.IGNORECASE
 )
-# How servers say that the model ended its reply, or ran into the limit. Any other ending is their doing.
+# How servers say that the model ended its reply. Any other ending, but for the limit, is their doing.
 _ENDED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 _FINISHED = (*_ENDED, "tool_calls", "function_call", "tool_use")
-_AT_THE_LIMIT = ("length", "max_tokens", "model_length")
 _SHORTEST_SECRET = 20  # a shorter key, such as EMPTY, may stand in a reply by chance
 
 
@@ -43,49 +47,6 @@ class EndpointError(CiprError):
 
 class MalformedCall(CiprError):
     """The endpoint answered with an error, because it could not parse what the model wrote."""
-
-
-def without_secrets(url: str, what: str = "the endpoint") -> str:
-    """A URL that is fit to show and store. Raises `CiprError` if it is not one of HTTP."""
-    try:
-        parsed = httpx2.URL(url)
-    except httpx2.InvalidURL:
-        parsed = httpx2.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
-        raise CiprError(f"{what} should be a URL such as http://localhost:8000/v1")
-    bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
-    return redacted(str(bare), *LIKE_A_KEY.findall(bare.path))
-
-
-def route(url: str, path: str) -> httpx2.URL:
-    """A route of the API at `url`, which may lack its `/v1` or name the chat route."""
-    base = httpx2.URL(url)
-    return base.copy_with(path=(base.path.rstrip("/").removesuffix(CHAT) or "/v1") + path)
-
-
-def sendable(key: str) -> str:
-    if not ((key := key.strip()).isascii() and key.isprintable()):
-        raise CiprError("the API key holds characters that cannot be sent in a header")
-    return key
-
-
-async def read_limited(chunks: AsyncIterable[bytes]) -> bytes | None:
-    """A whole body, or None if it passes the limit."""
-    body = bytearray()
-    async for chunk in chunks:
-        body += chunk
-        if len(body) > MAX_RECORD_BYTES:
-            return None
-    return bytes(body)
-
-
-def token_count(response: Json, key: str) -> int | None:
-    tokens = usage.get(key) if isinstance(usage := response.get("usage"), dict) else None
-    return tokens if type(tokens) is int and 0 <= tokens < 2**31 else None
-
-
-def is_cut_off(response: Json) -> bool:
-    return str(response["choices"][0].get("finish_reason")).lower() in _AT_THE_LIMIT
 
 
 class Endpoint:
@@ -103,7 +64,7 @@ class Endpoint:
         self._extra_body = extra_body or {}
         self.shown = without_secrets(url)
         self._url, self._key = route(url, CHAT), sendable(api_key)
-        self._secrets = [self._key, *secrets_in(url, extra_body or {})]
+        self._secrets = [self._key, *_secrets_in(url, extra_body or {})]
         self._timeout, self._retries = timeout, retries
         self._paused_until = 0.0
 
@@ -139,9 +100,13 @@ class Endpoint:
         except TimeoutError:
             raise EndpointError(f"no answer within {self._timeout:g} s") from None
         except httpx2.HTTPError as error:
-            raise EndpointError(self._gist(f"{type(error).__name__}: {error}")) from None
+            raise EndpointError(self._summary(f"{type(error).__name__}: {error}")) from None
         if not response.is_success:
-            raise MalformedCall(self._gist(text)) if _BAD_CALL.search(text) else self._refusal(response, text)
+            raise (
+                MalformedCall(self._summary(text))
+                if _BAD_CALL.search(text)
+                else self._http_error(response, text)
+            )
         try:
             body = loads(redacted(text, *(each for each in self._secrets if len(each) >= _SHORTEST_SECRET)))
         except CiprError as error:
@@ -152,10 +117,10 @@ class Endpoint:
             ):
                 if fault := _unfinished(choice, token_count(body, "completion_tokens")):
                     raise EndpointError(
-                        self._gist(fault), retry=choice.get("finish_reason") != "content_filter"
+                        self._summary(fault), retry=choice.get("finish_reason") != "content_filter"
                     )
                 return dict(body)
-        raise EndpointError(f"the response has no message: {self._gist(text)}")
+        raise EndpointError(f"the response has no message: {self._summary(text)}")
 
     async def _post(self, request: Json) -> tuple[httpx2.Response, str]:
         async with self._client.stream("POST", self._url, content=dumps(request)) as response:
@@ -164,9 +129,9 @@ class Endpoint:
             raise EndpointError(f"the response {TOO_LARGE}", retry=False)
         return response, body.decode(errors="replace")
 
-    def _refusal(self, response: httpx2.Response, text: str) -> EndpointError:
+    def _http_error(self, response: httpx2.Response, text: str) -> EndpointError:
         status, wait = response.status_code, _seconds(response.headers.get("Retry-After", ""))
-        cause, retry = f"HTTP {status}: {self._gist(text)}", status >= 500 or status in _WORTH_RETRYING
+        cause, retry = f"HTTP {status}: {self._summary(text)}", status >= 500 or status in _WORTH_RETRYING
         if status in (401, 403) and not self._key:
             cause += " (no key was sent: --api-key-env names its variable)"
         if wait > _LONGEST_RETRY_AFTER:
@@ -175,7 +140,7 @@ class Endpoint:
         self._paused_until = max(self._paused_until, time.monotonic() + wait)
         return EndpointError(cause, retry=retry, outage=status in _OUTAGES or response.is_redirect)
 
-    def _gist(self, text: str) -> str:
+    def _summary(self, text: str) -> str:
         """Fit to show and store. It is cut last, or half a key could be left."""
         return " ".join(redacted(_message_in(text), *self._secrets).split())[:300] or "(empty)"
 
@@ -185,7 +150,7 @@ def _unfinished(choice: Json, tokens: int | None) -> str | None:
     message, ending = choice["message"], choice.get("finish_reason", "stop")
     if ending is None:
         return None if message.get("tool_calls") else "the endpoint did not finish the reply"
-    if (ending := str(ending).lower()) not in (*_FINISHED, *_AT_THE_LIMIT):
+    if (ending := str(ending).lower()) not in _FINISHED and not is_cut_off(ending):
         return f"the endpoint stopped the reply: {ending}"
     if any(value for key, value in message.items() if key != "role"):
         return None
@@ -218,3 +183,106 @@ def _message_in(text: str) -> str:
             ):
                 return message
     return text
+
+
+def route(url: str, path: str) -> httpx2.URL:
+    """A route of the API at `url`, which may lack its `/v1` or name the chat route."""
+    base = httpx2.URL(url)
+    return base.copy_with(path=(base.path.rstrip("/").removesuffix(CHAT) or "/v1") + path)
+
+
+async def read_limited(chunks: AsyncIterable[bytes]) -> bytes | None:
+    """A whole body, or None if it passes the limit."""
+    body = bytearray()
+    async for chunk in chunks:
+        body += chunk
+        if len(body) > MAX_RECORD_BYTES:
+            return None
+    return bytes(body)
+
+
+# Which key a server gets, and what may be shown or stored
+
+_HIDDEN = "[key]"
+# Random text, wherever it stands. Names of models and routes break into shorter words.
+_LIKE_A_KEY = re.compile(r"\bsk-[\w-]{8,}|(?<![A-Za-z0-9])(?=[A-Za-z]*+[0-9])[A-Za-z0-9]{20,}")
+
+_NAMES_A_KEY = re.compile(
+    r"(?:key|token|secret|password|auth|authorization|credentials?|cookie|headers|signature)$", re.IGNORECASE
+)
+_SHORTEST_IN_A_QUERY = 8  # a shorter value, as in `v=1`, is a key only if its name says so
+
+
+def api_key(url: str, variable: str | None, flag: str) -> str:
+    """The key in `variable`, which `flag` names. With none, OpenAI's own host gets OpenAI's usual key."""
+    if variable:
+        if variable not in os.environ:
+            raise CiprError(f"{flag} should name an environment variable that is set")
+        return os.environ[variable]
+    parsed = httpx2.URL(url)
+    is_openai = parsed.scheme == "https" and f".{parsed.host}".endswith(".api.openai.com")
+    return os.environ.get("OPENAI_API_KEY", "") if is_openai else ""
+
+
+def sendable(key: str) -> str:
+    if not ((key := key.strip()).isascii() and key.isprintable()):
+        raise CiprError("the API key holds characters that cannot be sent in a header")
+    return key
+
+
+def without_secrets(url: str, what: str = "the endpoint") -> str:
+    """A URL that is fit to show and store. Raises `CiprError` if it is not one of HTTP."""
+    try:
+        parsed = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        parsed = httpx2.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
+        raise CiprError(f"{what} should be a URL such as http://localhost:8000/v1")
+    bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
+    return redacted(str(bare), *_LIKE_A_KEY.findall(bare.path))
+
+
+def without_keys(body: Json, found: list[str] | None = None) -> Json:
+    """Fields of a request as they may be stored. `found` gathers what was taken out."""
+
+    def cleaned(value: Any, is_named: bool) -> Any:
+        if isinstance(value, dict):
+            return {k: cleaned(v, is_named or bool(_NAMES_A_KEY.search(k))) for k, v in value.items()}
+        if isinstance(value, list):
+            return [cleaned(item, is_named) for item in value]
+        if not isinstance(value, str):
+            return value
+        if not (is_named or _LIKE_A_KEY.search(value) or without_credentials(value) != value):
+            return value
+        if found is not None:
+            found.append(value)
+        return _HIDDEN
+
+    return {**cleaned(body, is_named=False)}
+
+
+def _secrets_in(url: str, body: Json) -> Iterator[str]:
+    """What a request carries apart from its API key, and its server may quote."""
+    parsed, found = httpx2.URL(url), list[str]()
+    without_keys(body, found)
+    for name, value in parsed.params.multi_items():
+        if len(value) >= _SHORTEST_IN_A_QUERY or _NAMES_A_KEY.search(name):
+            found.append(value)
+    yield from found
+    yield from (value.removeprefix("Bearer ") for value in found)
+    yield from _LIKE_A_KEY.findall(parsed.path)
+    yield parsed.query.decode()
+    if parsed.userinfo:
+        yield parsed.password or parsed.username
+        yield base64.b64encode(f"{parsed.username}:{parsed.password}".encode()).decode()
+
+
+def redacted(text: str, *secrets: str) -> str:
+    """Servers quote keys in their errors: as they are, or escaped for JSON or a URL."""
+    forms = {
+        form
+        for secret in filter(None, secrets)
+        for form in (secret, secret.replace("/", "\\/"), json.dumps(secret)[1:-1], quote(secret, safe=""))
+    }
+    longest_first = sorted(forms, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), _HIDDEN, text) if forms else text

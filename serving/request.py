@@ -1,0 +1,159 @@
+"""An application's request, as the upstream is to see it. Fields that we do not know stay as they are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ..core.errors import CiprError, OverLimit
+from ..core.jsontext import MAX_DEPTH, Json, expect, loads, wrong_kind
+from ..core.notations.base import Unparsed, thinking_switches
+from ..core.ordering import call_order, with_one_system_message
+from ..core.protocols.chat_completions import (
+    forward_message,
+    read_messages,
+    readable,
+    unparsed_arguments,
+    write_messages,
+)
+from ..core.records import Message, Tool
+from ..core.replies import ReplyParser
+from .adapter import Catalog
+from .repair import Followup
+from .settings import Prompting
+
+Fields = dict[str, msgspec.Raw]  # each still the client's own JSON
+
+
+def read_fields(body: bytes) -> Fields:
+    """Parsing stops at the top level, so that tools which were seen before need none."""
+    try:
+        fields = msgspec.json.decode(body, type=Fields)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise wrong_kind(loads(body), dict, "the request") from None  # unless `loads` says what is wrong
+    for key in fields.keys() - {"tools"}:
+        _check_depth(bytes(fields[key]))
+    if _field(fields, "functions"):
+        raise CiprError("`functions` is the deprecated form of `tools`, and is not translated: send `tools`")
+    return fields
+
+
+def _check_depth(text: bytes) -> None:
+    try:
+        if text.count(b"[") + text.count(b"{") >= MAX_DEPTH:
+            loads(text, MAX_DEPTH - 1)
+    except OverLimit:
+        raise
+    except CiprError:
+        pass  # such as a number out of range: it is the upstream's to judge, unless we read the field
+
+
+def _field(fields: Fields, key: str) -> Any:
+    return loads(bytes(fields[key])) if key in fields else None
+
+
+def offers_tools(fields: Fields) -> bool:
+    return bytes(fields.get("tools", b"null")).translate(None, b" \t\r\n") not in (b"null", b"[]")
+
+
+class RequestTranslator:
+    """Makes the upstream's `body`, and holds what is needed to read its reply."""
+
+    def __init__(self, fields: Fields, catalog: Catalog, prompting: Prompting) -> None:
+        self._fields, self._catalog, self._prompting = fields, catalog, prompting
+        self.notation = prompting.notation
+        if self.notation and catalog.has_provider_tools:
+            raise CiprError("tools: only functions can be put in the prompt")
+        listed = expect(_field(fields, "messages"), list, "messages")
+        self._given = [expect(message, dict, f"messages[{n}]") for n, message in enumerate(listed)]
+        self.exchange = catalog.adapt(read_messages([readable(m, bool(self.notation)) for m in self._given]))
+
+        self.callable: Sequence[Tool] = catalog.tools  # less those that `tool_choice` rules out
+        self.must_call = False
+        choice = self._choose(_field(fields, "tool_choice"))
+        self.max_calls = 1 if _field(fields, "parallel_tool_calls") is False else None
+        self._switches = self._template_switches()
+        is_thinking = self._switches.get("enable_thinking") is True
+        self.parser = ReplyParser(self.notation, is_thinking, may_call=bool(self.callable))
+        self.body = self._body(fields, (), self.callable, catalog.encoded, choice)
+
+    def followup_body(self, followup: Followup) -> bytes:
+        """It asks for one whole reply."""
+        fields = {k: v for k, v in self._fields.items() if k not in ("n", "stream", "stream_options")}
+        written, choice = self._catalog.written(followup.tools), "required" if followup.must_call else None
+        return self._body(fields, followup.messages, followup.tools, written, choice)
+
+    def _body(
+        self, fields: Fields, more: Sequence[Message], tools: Sequence[Tool], written: object, choice: object
+    ) -> bytes:
+        messages = list(map(self._as_shown, self._given, self.exchange.request.messages))
+        joins = self._prompting.one_system_message and any(m.role == "system" for m in messages[1:])
+        dropped = ("tools", "tool_choice", "parallel_tool_calls") if self.notation else ("tool_choice",)
+        body: Json = {key: value for key, value in fields.items() if key not in dropped}
+        if self.notation:
+            messages = with_one_system_message(messages) if joins else messages
+            body["messages"] = self.notation.render([*messages, *more], tools)
+        else:
+            sent = [self._forwarded(place, messages[place]) for place in call_order(messages)]
+            if joins:
+                system = write_messages(with_one_system_message(messages)[:1])
+                sent = [*system, *(message for message in sent if message["role"] != "system")]
+            body |= {"messages": [*sent, *write_messages(more)], "tools": written}
+            body |= {} if choice is None else {"tool_choice": choice}
+        if self._prompting.thinking is not None:
+            body["chat_template_kwargs"] = self._switches
+        return msgspec.json.encode(body)
+
+    def _as_shown(self, given: Json, message: Message) -> Message:
+        """Arguments that are not JSON are shown as the model wrote them, so that it can do better."""
+        calls = list(message.calls)
+        for place, text in unparsed_arguments(given).items() if calls else ():
+            shown = self.exchange.interface.show_arguments(calls[place], text)
+            calls[place] = calls[place].replace(arguments=Unparsed(shown))
+        reasoning = "" if self._prompting.thinking is False else message.reasoning
+        return message.replace(calls=tuple(calls), reasoning=reasoning)
+
+    def _forwarded(self, place: int, message: Message) -> Json:
+        real, show = self.exchange.original.messages[place], self.exchange.interface.show
+        return forward_message(
+            self._given[place],
+            message,
+            lambda text: show(real.replace(content=text)).content,
+            lambda text: show(real.replace(reasoning=text)).reasoning,
+        )
+
+    def _template_switches(self) -> Json:
+        own = expect(_field(self._fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+        thinking = own.get("enable_thinking", own.get("thinking", self._prompting.thinking))
+        return thinking_switches(thinking is True) | own
+
+    def _choose(self, choice: Any) -> Any:
+        """Take note of `tool_choice`, and return it in the model's names."""
+        match choice:
+            case None | "auto" | "required" | "none":
+                self.callable = () if choice == "none" else self.callable
+                self.must_call = choice == "required"
+                return choice
+            case {"function": {"name": str()}}:
+                self.callable, self.must_call = self._named(choice), True
+                return self._renamed(choice)
+            case {"allowed_tools": {"tools": list(listed)} as allowed}:
+                chosen = {tool.name for each in listed for tool in self._named(each)}
+                self.callable = [tool for tool in self.callable if tool.name in chosen]
+                self.must_call = allowed.get("mode") == "required"
+                return choice | {"allowed_tools": allowed | {"tools": list(map(self._renamed, listed))}}
+            case {"type": str(kind)} if kind not in ("function", "allowed_tools") and not self.notation:
+                return choice  # one of the provider's tools
+        raise CiprError("tool_choice should be auto, none, required, a function or allowed_tools")
+
+    def _named(self, choice: Any) -> list[Tool]:
+        match choice:
+            case {"function": {"name": str(name)}}:
+                if tools := [tool for tool in self._catalog.tools if tool.origin.name == name]:
+                    return tools
+                raise CiprError(f"tool_choice names {name[:100]!r}, which is not among the tools")
+        return []
+
+    def _renamed(self, choice: Any) -> Any:
+        tools = self._named(choice)
+        return choice | {"function": choice["function"] | {"name": tools[0].name}} if tools else choice
