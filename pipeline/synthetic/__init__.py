@@ -1,6 +1,5 @@
 """Template-generated samples, for a catalog's tools or for our built-in domains."""
 
-from .generator import Generator
-from .options import Synthetic
+from .generator import Generator, Synthetic
 
 __all__ = ["Generator", "Synthetic"]

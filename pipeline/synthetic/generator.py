@@ -2,27 +2,34 @@
 
 import itertools
 import random
-import re
 from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json
 from ...core.protocols.chat_completions import write_messages, write_tools
 from ...core.records import Message, Tool
-from .options import Synthetic
-from .tasks import Domain, Task
 
-_TRIES = 50
-_JOINS = ("{} Also, {}", "{} And {}", "{} One more thing: {}", "Two things. {} Also, {}", "{} Oh, and {}")
+Share = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Synthetic(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    samples: Count = 1000
+    domains: tuple[str, ...] = ()  # of the built-in ones; none means all
+    parallel: Share = 0.15  # the share of samples with two calls
+    no_call: Share = 0.15  # the share that no offered tool fits; the rest have one call
+    min_tools: Count = 2  # offered in a sample, where that many can be
+    max_tools: Count = 4
 
 
 class Generator:
     """Every tool of a sample is from the sample's own `domain`, so a held-out domain stays unseen."""
 
     def __init__(self, options: Synthetic, catalog: Sequence[Tool] | None, seed: int) -> None:
-        # These bring in faker and jsonschema.
-        from .builtin import builtin_domains
-        from .improvised import CatalogDomain
+        from .domains import CatalogDomain, Domain, builtin_domains  # slow, for faker and jsonschema
 
         _check(options, catalog)
         self._options, self._seed = options, seed
@@ -33,7 +40,7 @@ class Generator:
         else:
             domain = CatalogDomain(catalog)
             self._domains, self.notes = [domain], domain.notes
-            if options.parallel and len(_two_calls(domain, random.Random(0)).calls) < 2:
+            if options.parallel and len(domain.two_calls(random.Random(0)).calls) < 2:
                 raise CiprError("the catalog has no two calls that go together: set `parallel: 0`")
         size, name = min((len(each.tools), each.name) for each in self._domains)
         if options.min_tools > max(size, 2):  # the default must not refuse a catalog of one tool
@@ -51,7 +58,7 @@ class Generator:
             request, text, others = domain.unmet(rng)
             reply, tools = Message("assistant", text), []
         else:
-            task = _two_calls(domain, rng) if draw >= 1 - options.parallel else domain.task(rng)
+            task = domain.two_calls(rng) if draw >= 1 - options.parallel else domain.task(rng)
             calls = tuple(call.replace(id=f"call{n:05d}") for n, call in enumerate(task.calls, 1))
             request, reply = task.request, Message("assistant", calls=calls)
             others = domain.bystanders(task, rng)
@@ -75,21 +82,3 @@ def _check(options: Synthetic, catalog: Sequence[Tool] | None) -> None:
         raise CiprError("parallel samples may call two tools: raise `max_tools`, or set `parallel: 0`")
     if options.domains and catalog is not None:
         raise CiprError("`domains` chooses among the built-in tools: give either it or `tools`")
-
-
-def _two_calls(domain: Domain, rng: random.Random) -> Task:
-    """One call only, if the domain keeps coming up with pairs that cannot go together."""
-    for _ in range(_TRIES):
-        first = domain.task(rng, parallel=True)
-        if len(first.calls) == 2:
-            return first
-        second = domain.task(rng)
-        if domain.go_together(first, second):
-            request = rng.choice(_JOINS).format(first.request, _mid_sentence(second.request))
-            return Task(request, first.calls + second.calls)
-    return first
-
-
-def _mid_sentence(request: str) -> str:
-    """Requests open with an ordinary word, never with a value."""
-    return re.sub(r"^(?!I\b)[A-Z](?![A-Z])", lambda letter: letter[0].lower(), request)

@@ -13,7 +13,7 @@ from cipr.core import CiprError, Tool
 from cipr.core.protocols.chat_completions import read_sample
 from cipr.pipeline.readers.catalogs import read_catalog
 from cipr.pipeline.synthetic import Generator, Synthetic
-from cipr.pipeline.synthetic.fakes import fake_value
+from cipr.pipeline.synthetic.fakes import Fakes
 from helpers import obj, text
 
 PATH = obj({"path": text("Path of the file.")}, required=["path"])
@@ -126,8 +126,9 @@ def test_contact_details_are_reserved_ones():
         "ipv4": r"(192\.0\.2|203\.0\.113)\.\d+",
         "ipv6": "2001:db8::.*",
     }
+    fakes = Fakes()
     for kind, pattern in reserved.items():
-        assert all(re.fullmatch(pattern, fake_value(kind, rng)) for _ in range(100))
+        assert all(re.fullmatch(pattern, fakes.value(kind, rng)) for _ in range(100))
 
 
 @pytest.mark.parametrize(
