@@ -239,8 +239,7 @@ def report(
     folder: str, out: Path | None, perturbation: str | None, against: tuple[str, ...], as_json: bool
 ) -> None:
     """Write a page of counts, leaks, overlap and sample pairs."""
-    from .inspect.report import is_report, report_page
-    from .inspect.survey import survey
+    from .inspect.report import is_report, profile, report_page
     from .store import Dataset
 
     dataset, out = Dataset(folder), out or Path("" if is_url(folder) else folder, "report.html")
@@ -248,7 +247,7 @@ def report(
         raise CiprError(f"--out should name an .html file, not {out}")
     if out.exists() and not is_report(out.read_bytes()):
         raise CiprError(f"{out} is not a dataset's report: remove it, or choose another name with --out")
-    found = survey(dataset, perturbation or next(iter(dataset.info.configs)), list(map(Dataset, against)))
+    found = profile(dataset, perturbation or next(iter(dataset.info.configs)), list(map(Dataset, against)))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(out, report_page(dataset, found).encode())
     print_result(found, as_json, f"Wrote {out}")

@@ -8,7 +8,7 @@ from ...core.grading import bfcl as rules
 from ...core.jsontext import Json
 from ...core.records import OMITTABLE, Answers, ArgumentPath, Call, Sample, Tool
 from ...core.schema import rewrite, type_names
-from .base import Example, Exporter, NotExportable, note_other_answers
+from .formats import Example, Exporter, NotExportable, note_other_answers
 
 _TYPES = {"object": "dict", "number": "float"}
 _RETYPED = "a union, tuple or null type written as one type, or as `any`"

@@ -2,8 +2,8 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +17,9 @@ from ...core.pairs import Pair
 from ...core.records import Sample
 from ...support.console import counted, progress
 from ...support.storage import write_json
-from ..readers.folders import EXPORT_INDEX, ExportIndex
+from ..readers.locations import EXPORT_INDEX, ExportIndex
 from ..store import Dataset
-from .base import Example, Exporter, NotExportable
+from .formats import Example, Exporter, NotExportable
 
 _ROW_GROUP_BYTES = 8 * 2**20
 
@@ -65,7 +65,7 @@ def export(dataset: Dataset, selection: Selection, target: Exporter, out: Path) 
 
 
 def _write(examples: Iterator[Example], target: Exporter, folder: Path, outcome: Outcome) -> None:
-    files: dict[str, _JsonLines | _Parquet] = {}
+    writers = {}
     with ExitStack() as stack:
         for example in examples:
             outcome.examples += 1
@@ -78,12 +78,9 @@ def _write(examples: Iterator[Example], target: Exporter, folder: Path, outcome:
             outcome.written += 1
             outcome.notes.update(sorted(notes))
             for name, record in records.items():
-                if name not in files:
-                    path = folder / name
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    files[name] = _Parquet(path, target.schema) if target.schema else _JsonLines(path)
-                    stack.enter_context(closing(files[name]))
-                files[name].add(record)
+                if name not in writers:
+                    writers[name] = stack.enter_context(_writer(folder / name, target.schema))
+                writers[name](record)
                 outcome.files[name] += 1
 
 
@@ -107,34 +104,29 @@ def _turns(sample: Sample) -> Iterator[tuple[str, Sample]]:
         yield f"/{turn}", sample.replace(messages=sample.messages[: index + 1], answers=answers)
 
 
-class _JsonLines:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("w", encoding="utf-8", newline="\n")
+@contextmanager
+def _writer(path: Path, schema: pa.Schema | None) -> Iterator[Callable[[Json], object]]:
+    """Gives a function that appends a record: as Parquet, or with no `schema` as JSON Lines."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if schema is None:
+        with path.open("w", encoding="utf-8", newline="\n") as lines:
+            yield lambda record: lines.write(dumps(record) + "\n")
+        return
+    pending: list[Json] = []
+    size = 0
 
-    def add(self, record: Json) -> None:
-        self._file.write(dumps(record) + "\n")
+    def flush() -> None:
+        if pending:  # Arrow makes its JSON type only by a cast
+            table.write_table(pa.Table.from_pylist(pending).cast(schema))
+        pending.clear()
 
-    def close(self) -> None:
-        self._file.close()
+    def append(record: Json) -> None:
+        nonlocal size
+        pending.append(record)
+        if (size := size + len(dumps(record))) >= _ROW_GROUP_BYTES:
+            flush()
+            size = 0
 
-
-class _Parquet:
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self._file = pq.ParquetWriter(path, schema, compression="zstd")
-        self._pending: list[Json] = []
-        self._bytes = 0
-
-    def add(self, record: Json) -> None:
-        self._pending.append(record)
-        self._bytes += len(dumps(record))
-        if self._bytes >= _ROW_GROUP_BYTES:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        self._file.close()
-
-    def _flush(self) -> None:
-        if self._pending:  # Arrow makes its JSON type only by a cast
-            self._file.write_table(pa.Table.from_pylist(self._pending).cast(self._file.schema))
-        self._pending, self._bytes = [], 0
+    with pq.ParquetWriter(path, schema, compression="zstd") as table:
+        yield append
+        flush()

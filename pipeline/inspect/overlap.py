@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -34,40 +35,39 @@ class Overlap:
     examples: list[tuple[str, str]]  # a sample, and one of the other part's with the same first request
 
 
-class Traits:
+class TraitTable:
     """The samples' traits, in a table that may outgrow memory."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._pending: list[tuple[str, ...]] = []
+        self._samples: Counter[str] = Counter()  # by part
         connection.execute(f"create table traits ({', '.join(f'{name} varchar' for name in _COLUMNS)})")
 
     def add(self, part: str, sample_id: str, sample: Sample) -> None:
+        self._samples[part] += 1
         self._pending += [(part, sample_id, kind, value) for kind, value in _traits(sample)]
         if len(self._pending) >= _BATCH:
             self._flush()
 
-    def overlap(self, part: str, other: str, samples: int) -> Overlap:
-        self._flush()
+    def overlap(self, part: str, other: str) -> Overlap:
         shared = """
             from (from traits where part = $1) as own join (
                 select kind, value, min(sample) as match from traits where part = $2 group by all
             ) using (kind, value)"""
         counts = f"select kind, count(distinct sample) {shared} group by kind"
         examples = f"select sample, match {shared} where kind = $3 order by all limit 3"
-        return Overlap(
-            part,
-            other,
-            samples,
-            dict.fromkeys(KINDS, 0) | dict(self._connection.execute(counts, [part, other]).fetchall()),
-            self._connection.execute(examples, [part, other, REQUEST]).fetchall(),
-        )
+        by_kind = dict.fromkeys(KINDS, 0) | dict(self._ask(counts, part, other))
+        return Overlap(part, other, self._samples[part], by_kind, self._ask(examples, part, other, REQUEST))
 
     def most_called(self, parts: list[str], most: int) -> dict[str, int]:
-        self._flush()
         query = """select value, count(*) from traits where kind = ? and list_contains(?, part)
                    group by value order by 2 desc, 1 limit ?"""
-        return dict(self._connection.execute(query, [CALLED, parts, most]).fetchall())
+        return dict(self._ask(query, CALLED, parts, most))
+
+    def _ask(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
+        self._flush()
+        return self._connection.execute(query, parameters).fetchall()
 
     def _flush(self) -> None:
         if self._pending:
@@ -81,13 +81,11 @@ def split_overlaps(dataset: Dataset) -> list[Overlap]:
     name, config = next(iter(dataset.info.configs.items()))
     if len(config.rows) < 2:
         return []
-    totals: Counter[str] = Counter()
     with database() as connection:
-        traits = Traits(connection)
+        traits = TraitTable(connection)
         for split, row, pair in samples_of(dataset, name):
-            totals[split] += 1
             traits.add(split, row["sample_id"], pair.canonical)
-        return [traits.overlap(part, other, totals[part]) for part, other in split_pairs(config.rows)]
+        return [traits.overlap(part, other) for part, other in split_pairs(config.rows)]
 
 
 def split_pairs(splits: Iterable[str]) -> list[tuple[str, str]]:

@@ -8,11 +8,12 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ...core.jsontext import Json, spaced
+from ...core.jsontext import Json
 from ...core.pairs import AlignedTool, Pair
 from ...core.records import Message, Tool
 from ...core.schema import to_pointer, walk
 from ...support.console import printable
+from ...support.pages import message_text
 
 _CHANGED, _ADDED, _FAINT = "bold yellow", "bold red", "dim"
 _ANCHOR = 3  # so many equal pieces in a row end a change
@@ -93,8 +94,7 @@ def _arguments(tool: Tool) -> dict[str, str]:
 def _message(message: Message | None) -> str:
     if message is None:
         return ""
-    calls = (f"{call.name}({spaced(call.arguments)})" for call in message.calls)
-    parts = (message.reasoning and f"(thinks) {message.reasoning}", message.content, *calls)
+    parts = (message.reasoning and f"(thinks) {message.reasoning}", message_text(message))
     return f"{message.role}: " + ("\n".join(filter(None, parts)) or "(no call)")
 
 

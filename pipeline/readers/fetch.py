@@ -13,8 +13,6 @@ from pathlib import Path
 from ...core.errors import CiprError, suggest
 from ...support.storage import cache_folder, sha256, write_atomic
 
-CACHE_SCHEME = "cache://"
-
 
 @dataclass(frozen=True)
 class Wheel:
@@ -109,15 +107,8 @@ def fetch(name: str, origin: str | Path | None = None) -> Path:
 
 def _download(requirement: str, folder: Path) -> Path:
     """Through pip, which knows the user's index, proxy and certificates."""
-    options = [
-        "--no-deps",
-        "--only-binary=:all:",
-        "--ignore-requires-python",
-        "--quiet",
-        "--dest",
-        str(folder),
-    ]
-    command = [sys.executable, "-m", "pip", "download", *options, requirement]
+    options = ["--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--quiet"]
+    command = [sys.executable, "-m", "pip", "download", *options, "--dest", str(folder), requirement]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = next((line for line in reversed(done.stderr.splitlines()) if line.strip()), "")

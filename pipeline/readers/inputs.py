@@ -1,60 +1,74 @@
-"""From a manifest's sources to files, each with a format and a unique name."""
+"""From a manifest's sources to files, each with a unique name and the format of its first records."""
 
 import contextlib
+import difflib
 import itertools
+import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from ...core.errors import CiprError
+from ...core.errors import CiprError, explain, suggest
 from ...core.jsontext import Json
 from ...core.records import Tool
 from ...support.console import logger
 from ...support.storage import sha256
-from ..manifest import Manifest
+from ..manifest import Manifest, Source
 from ..synthetic import Generator
-from .catalogs import read_catalog
-from .containers import RawRecord, padded_parts, read_records
-from .detection import damage_of, format_of, records_of
-from .fields import fields_of
-from .folders import data_files, exports_among
-from .formats import FORMATS, SourceFile
-from .locations import Location, Name, locate, one_file
+from .catalogs import is_catalog, read_catalog
+from .containers import WRAPPERS, RawRecord, header_below, padded_parts, read_records
+from .fields import HEADINGS, KNOWN_FIELDS, TURN_FIELDS, fields_of, look_up
+from .formats import FORMATS, Format, SourceFile, detect, why_unsupported
+from .locations import Location, Name, data_files, exports_among, locate
 from .reader import FileReader
 
+T = TypeVar("T")
 
-class Watched:
+_RECORDS_TO_DETECT, _BYTES_TO_DETECT = 100, 2**23
+_DATA_NAME = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow|feather)(\.(bz2|xz|zip))?"
+    r"|(?!.*\.(tar|txt|md|html|svg)\.).*\.(gz|zstd?)",
+    re.IGNORECASE,
+)
+_DATA_START = re.compile(rb'PAR1|ARROW1|\s*\[\s*\{\s*"')
+_OBJECT_START = re.compile(rb'\s*\{\s*"')
+_DATA_FIELD = re.compile(f'"({"|".join(sorted({*KNOWN_FIELDS, *WRAPPERS}))})"\\s*:'.encode())
+
+
+class WatchedFile:
     """A file that must stay as it was when the build began."""
 
-    def __init__(self, place: Location, name: Name) -> None:
-        self.place, self.name = place, name
-        self._version = place.version(name)
-        self.path = place.get(name)
+    def __init__(self, location: Location, name: Name) -> None:
+        self.location, self.name = location, name
+        self._version = location.version(name)
+        self.path = location.get(name)
         self.sha256 = sha256(self.path)
 
     def check(self) -> None:
-        place, name = self.place, self.name
-        if not place.has(name) or (
-            place.version(name) != self._version and sha256(place.get(name)) != self.sha256
+        location, name = self.location, self.name
+        if not location.has(name) or (
+            location.version(name) != self._version and sha256(location.get(name)) != self.sha256
         ):
             raise CiprError(
-                f"{place.shown(name)} changed during the build: run it again once the file is at rest"
+                f"{location.shown(name)} changed during the build: run it again once the file is at rest"
             )
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
     reader: FileReader  # all that a worker needs
-    file: Watched | None  # None where the records are generated
-    companions: dict[str, Watched] = field(default_factory=dict)
+    file: WatchedFile | None  # None where the records are generated
+    companions: dict[str, WatchedFile] = field(default_factory=dict)
 
     def records(self, manifest: Manifest) -> Iterator[RawRecord]:
         source = manifest.sources[self.reader.source]
         try:
             if self.file:
-                yield from records_of(self.file.path, source.format)
+                yield from _records_of(self.file.path, source.format)
             elif source.synthetic:
                 # Or two sources with the same options would repeat each other.
                 seed = zlib.crc32(f"{manifest.seed} {self.reader.name}".encode())
@@ -65,7 +79,7 @@ class Input:
         except CiprError as error:
             raise CiprError(f"{self.reader.shown}: {error}") from None
 
-    def watched(self) -> list[Watched]:
+    def watched(self) -> list[WatchedFile]:
         return [self.file, *self.companions.values()] if self.file else []
 
     def named(self, name: str) -> "Input":
@@ -95,7 +109,10 @@ def load_donors(manifest: Manifest) -> tuple[Tool, ...]:
 
 
 def load_catalog(written: str, folder: Path) -> tuple[Tool, ...]:
-    path = one_file(written, folder)
+    location, name = locate(written, folder)
+    if not location.has(Name(name)):
+        raise CiprError(f"{written}: no such file")
+    path = location.get(Name(name))
     try:
         catalog = read_catalog(path)
     except CiprError as error:
@@ -125,29 +142,29 @@ def _check(inputs: list[Input], manifest: Manifest) -> None:
 def _match(
     written: str, start: FileReader, manifest: Manifest, skipped: dict[Path, tuple[str, str]]
 ) -> list[Input]:
-    place, pattern = locate(written, manifest.folder_of(written))
+    location, pattern = locate(written, manifest.folder_of(written))
     source, inputs, first_skipped = manifest.sources[start.source], [], ""
-    files = list(data_files(place, pattern))
-    exported = exports_among(place, pattern, [file.name for file in files])
+    files = list(data_files(location, pattern))
+    exported = exports_among(location, pattern, [file.name for file in files])
     for name, label, split in files:
-        shown = place.shown(name)
+        shown = location.shown(name)
         try:
             if name in exported:
                 raise CiprError("`cipr-data export` wrote it: to read it, name its folder as a source")
-            if not place.has(name):
+            if not location.has(name):
                 raise CiprError("not a regular file")
-            format_name = format_of(place.get(name), shown, source)
+            format_name = _format_of(location.get(name), shown, source)
         except CiprError as error:
             if name == Name(pattern):
                 raise CiprError(f"{shown}: {error}") from None
-            if damage := damage_of(place.get(name), name.name):
+            if damage := _damage_of(location.get(name), name.name):
                 raise CiprError(f"{shown}: {damage}\nMend it, or move it out of {written}.") from None
-            skipped[place.get(name).resolve()] = shown, str(error)
+            skipped[location.get(name).resolve()] = shown, str(error)
             first_skipped = first_skipped or f" ({shown}: {error})"
             continue
-        file, form = Watched(place, name), source.format or FORMATS[format_name]
-        beside = (each for each in form.companions(name) if place.has(name.parent / each))
-        companions = {each: Watched(place, name.parent / each) for each in beside}
+        file, wanted = WatchedFile(location, name), (source.format or FORMATS[format_name]).companions(name)
+        beside = (each for each in wanted if location.has(name.parent / each))
+        companions = {each: WatchedFile(location, name.parent / each) for each in beside}
         reader = start.replace(
             shown=shown,
             name=label,
@@ -194,3 +211,96 @@ def _named_apart(inputs: list[Input]) -> list[Input]:
             break
         inputs = [longer(file, depth) if bearers[file.reader.name] > 1 else file for file in inputs]
     return inputs
+
+
+# Telling a file's format from its first records, or else what is wrong with it.
+
+
+def _records_of(path: Path, format: Format | None) -> Iterator[RawRecord]:
+    try:
+        own = format.records(path) if format else None
+        yield from (RawRecord.of(number, None, record) for number, record in enumerate(own or (), 1))
+    except Exception as error:
+        raise CiprError(explain(error)) from error
+    if own is None:
+        yield from read_records(path)
+
+
+def _first_records(records: Iterator[RawRecord], read: Callable[[RawRecord], T]) -> tuple[list[T], list[str]]:
+    """What `read` makes of them, and what is wrong with the file and with those that it refuses."""
+    found, problems, size = [], [], 0
+    try:
+        for raw in itertools.islice(records, _RECORDS_TO_DETECT):
+            try:
+                found.append(read(raw.finite()))
+            except CiprError as error:
+                problems.append(f"record {raw.number}: {error}")
+            if found and (size := size + len(raw.data)) > _BYTES_TO_DETECT:
+                break
+    except CiprError as error:  # if it holds data that we know, planning meets this again and fails
+        problems.insert(0, str(error))
+    return found, problems
+
+
+def _format_of(path: Path, shown: str, source: Source) -> str:
+    """The format that most of the first records are in."""
+    read = partial(fields_of, columns=source.columns)
+    records, problems = _first_records(_records_of(path, source.format), read)
+    if source.columns:
+        as_written, _ = _first_records(_records_of(path, source.format), partial(fields_of, columns={}))
+        _check_columns(source.columns, as_written, shown)
+    expected = "a known format"
+    if source.format:
+        kind = type(source.format)
+        wanted = next((name for name, ours in FORMATS.items() if type(ours) is kind), kind.__name__)
+        if any(map(source.format.recognises, records)):
+            return wanted
+        expected = f"the format {wanted}"
+    elif votes := Counter(filter(None, map(detect, records))):
+        return votes.most_common(1)[0][0]
+    if is_catalog(path):
+        raise CiprError(
+            "a catalog of tools, with no conversations: give it as `tools`, beside `path` or `synthetic`"
+        )
+    if line := header_below(path, {*HEADINGS, *source.columns.values()}):
+        raise CiprError(f"its header seems to be on line {line}: remove the title or notes above it")
+    if not records:
+        raise CiprError(problems[0] if problems else "it has no records")
+    keys = ", ".join(list(records[0])[:8])
+    raise CiprError(
+        why_unsupported(records[0])
+        or f"not in {expected}: its first record has the keys {keys}. To rename fields, use `columns`"
+    )
+
+
+def _damage_of(path: Path, name: str) -> str | None:
+    """What is wrong with a file in which no format found records, if it was meant to hold some."""
+    is_named_as_data = _DATA_NAME.fullmatch(name)
+    if not path.is_file():
+        return "not a regular file" if is_named_as_data else None
+    with path.open("rb") as file:
+        head = file.read(2**12)
+    if not head.strip():
+        is_text = name.endswith((".jsonl", ".ndjson", ".csv", ".tsv"))
+        return "it is empty" if is_named_as_data and not is_text else None
+    if _OBJECT_START.match(head) and not name.endswith((".jsonl", ".ndjson")):
+        is_data = bool(_DATA_FIELD.search(head))  # or else settings, such as a tokenizer's
+    else:
+        is_data = bool(is_named_as_data or _DATA_START.match(head))
+    if not is_data or is_catalog(path):
+        return None
+    parsed, problems = _first_records(read_records(path), RawRecord.parse)
+    return problems[0] if len(problems) >= max(len(parsed), 1) else None
+
+
+def _check_columns(columns: dict[str, str], records: list[Json], place: str) -> None:
+    """`records` are the first ones, under their own names. A later one may have what they lack."""
+    for ours, theirs in columns.items():
+        if ours not in KNOWN_FIELDS and (
+            near := difflib.get_close_matches(ours, sorted(KNOWN_FIELDS), 1, 0.8)
+        ):
+            logger.warning(f"{place}: `columns` makes a field {ours!r}. Did you mean {near[0]!r}?")
+        if ours not in TURN_FIELDS and records and all(look_up(each, theirs) is None for each in records):
+            logger.warning(
+                f"{place}: its first records have no field {theirs!r}. {suggest(theirs, records[0])}"
+            )

@@ -1,23 +1,25 @@
-"""From a raw record to a sample, with its imperfections noted."""
+"""From a raw record to a sample: converted by its format, repaired, and with its imperfections noted."""
 
 import contextlib
+import re
 from pathlib import PurePath
+from typing import Any
 
-from ...core.conformance import call_violations
+from ...core.conformance import call_violations, violations
 from ...core.errors import CiprError, explain
-from ...core.jsontext import NOT_FINITE, Json
+from ...core.jsontext import NOT_FINITE, Json, dumps, loads
 from ...core.linking import as_sent, link_calls
-from ...core.records import Record, Sample, Tool
+from ...core.protocols.chat_completions import SCHEMA_KEYS
+from ...core.records import ArgumentPath, Call, Record, Sample, Tool
+from ...core.schema import rewrite, type_names, walk
+from ...transforms.rotbench import META_KEY
 from ..manifest import Source
 from .containers import RawRecord
 from .fields import fields_of
-from .formats import FORMATS, SourceFile
-from .formats.credentials import without_credentials
-from .formats.leftovers import check_leftovers
-from .formats.padding import unpadded, without_null_schemas
-from .formats.references import with_sound_references
+from .formats import FORMATS, SourceFile, detect
 from .formats.usual import read_usual
-from .formats.written import read_written
+from .references import check_leftovers, with_sound_references
+from .written import read_written
 
 
 class ReaderFailed(CiprError):
@@ -49,32 +51,32 @@ class FileReader(Record, frozen=True):
 
     def _sample(self, raw: RawRecord, source: Source) -> Sample:
         sample = read_usual(raw.data) if self.format == "openai" and not source.columns else None
-        sample, padded = (
-            (sample, self.padded) if sample else self._unusual(fields_of(raw, source.columns), source)
-        )
+        padded = self.padded
+        if not sample:
+            sample, padded = self._convert_or_repair(fields_of(raw, source.columns), source)
         if self.format != "cipr":  # whose `meta` tells of the turns as they were first read
             check_leftovers(sample)
         sample = read_written(sample, () if source.synthetic else self.catalog)
         if padded:
-            sample = unpadded(sample, padded)
-        sample = without_credentials(with_sound_references(sample))
+            sample = _unpadded(sample, padded)
+        sample = _without_credentials(with_sound_references(sample))
         return sample.noting(*_imperfections(sample))
 
-    def _unusual(self, record: Json, source: Source) -> tuple[Sample, frozenset[str]]:
+    def _convert_or_repair(self, record: Json, source: Source) -> tuple[Sample, frozenset[str]]:
         """With the parts that are padded. In JSON, only a null in place of a schema gives that away."""
         try:
-            return self._converted(record, source), self.padded
+            return self._convert(record, source), self.padded
         except CiprError:
-            if (repaired := without_null_schemas(record)) == record:
+            if (repaired := _without_null_schemas(record)) == record:
                 raise
-        return self._converted(repaired, source), frozenset({"schemas", "arguments"})
+        return self._convert(repaired, source), frozenset({"schemas", "arguments"})
 
-    def _converted(self, record: Json, source: Source) -> Sample:
-        reader = source.format or FORMATS[detect(record) or self.format]
-        if type(reader).__module__.startswith(f"{__package__}."):
-            return reader.convert(record, self.file)
+    def _convert(self, record: Json, source: Source) -> Sample:
+        format = source.format or FORMATS[detect(record) or self.format]
+        if type(format).__module__.startswith(f"{__package__}."):
+            return format.convert(record, self.file)
         try:
-            sample = reader.convert(record, self.file)
+            sample = format.convert(record, self.file)
             if not isinstance(sample, Sample):
                 raise TypeError(f"convert returned {type(sample).__name__}: use cipr.core.read_sample")
             return link_calls(as_sent(sample).replace(answers=sample.answers, notes=sample.notes))
@@ -82,11 +84,6 @@ class FileReader(Record, frozen=True):
             raise
         except Exception as error:
             raise ReaderFailed(f"format {self.format}: {explain(error)}") from error
-
-
-def detect(record: Json) -> str | None:
-    """Each record is asked, since one log may mix providers."""
-    return next((name for name, reader in FORMATS.items() if reader.recognises(record)), None)
 
 
 def _imperfections(sample: Sample) -> set[str]:
@@ -106,3 +103,155 @@ def _imperfections(sample: Sample) -> set[str]:
                 for fault in call_violations(call.arguments, sample.tools[call.target].parameters):
                     found.add(f"a call with {fault}")
     return found
+
+
+# Undoing what an inferred Arrow struct does: nulls for the keys of other tools and calls, and 2.0 for 2.
+
+_REPAIRED = "padding from inferred structs removed (keys may have been reordered)"
+_COUNTS = ("Length", "Items", "Properties")
+
+
+def _without_null_schemas(value: Any, level: int = 0) -> Any:
+    """For a table that was saved as JSON. `level` is 1 inside a record's tools, and 2 inside a schema."""
+    if isinstance(value, list):
+        return [_without_null_schemas(item, level) for item in value] if level else value
+    if not isinstance(value, dict):
+        return value
+    deeper = (("tools", "functions", "function"), SCHEMA_KEYS, ())[level]
+    return {
+        key: _without_null_schemas(child, level + (key in deeper))
+        for key, child in value.items()
+        if child is not None or level < 2
+    }
+
+
+def _unpadded(sample: Sample, parts: frozenset[str]) -> Sample:
+    notes = {_REPAIRED}
+    if "schemas" in parts:
+        tools = (
+            tool.replace(parameters=rewrite(tool.parameters, _with_whole_numbers)) for tool in sample.tools
+        )
+        sample = sample.replace(tools=tuple(tools))
+    if "arguments" in parts:
+        targets = sample.targets()
+
+        def repaired(call: Call) -> Call:
+            schema = targets[call.target].parameters if call.target is not None else {}
+            return call.replace(arguments=_ArgumentRepair(schema, notes).value(call.arguments, ()))
+
+        messages = (m.replace(calls=tuple(map(repaired, m.calls))) for m in sample.messages)
+        sample = sample.replace(messages=tuple(messages))
+    return sample.noting(*notes)
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _with_whole_numbers(node: Json, _: ArgumentPath | None) -> Json:
+    is_integer = "integer" in type_names(node) and "number" not in type_names(node)
+    return {
+        key: _whole(value) if is_integer or key.endswith(_COUNTS) else value for key, value in node.items()
+    }
+
+
+class _ArgumentRepair:
+    def __init__(self, schema: Json, notes: set[str]) -> None:
+        self.notes = notes
+        self.nodes: dict[ArgumentPath | None, list[Json]] = {}
+        for node, path in walk(schema):
+            self.nodes.setdefault(path, []).append(node)
+
+    def value(self, value: Any, path: ArgumentPath) -> Any:
+        if isinstance(value, list):
+            return [self.value(item, path) for item in value]
+        if isinstance(value, dict):
+            kept = (key for key, child in value.items() if child is not None or self._is_meant(path, key))
+            return {key: self.value(value[key], (*path, key)) for key in kept}
+        kinds = {kind for node in self.nodes.get(path, ()) for kind in type_names(node)}
+        return _whole(value) if "integer" in kinds and "number" not in kinds else value
+
+    def _is_meant(self, parent: ArgumentPath, key: str) -> bool:
+        parents, own = self.nodes.get(parent, []), self.nodes.get((*parent, key))
+        if not own:
+            if any("properties" in node and not node.get("additionalProperties") for node in parents):
+                return False
+            raise CiprError(
+                "arguments are stored as a struct, and no schema says which of their nulls are padding: "
+                "store them as JSON strings"
+            )
+        if violations(None, own[0]):
+            return False
+        if not any(key in node.get("required", ()) for node in parents):
+            self.notes.add("a null argument kept that may be padding")
+        return True
+
+
+# Keeping the HTTP headers and keys that a log holds, wherever it holds them, out of `meta`.
+
+_CLEANED = "HTTP headers or keys left out"
+_HEADERS = re.compile(r".*headers?(_?(json|list|raw))?|.*\.headers?\..*", re.IGNORECASE)
+_SECRET = (
+    r"authorization(?:_token)?|cookies?|passw(?:or)?d|credentials?|secret"
+    r"|(?:api|access|secret|private|subscription)[_-]?key|(?:access|api|auth|bearer|refresh|session)[_-]?token"
+)
+_SECRET_FIELD = re.compile(rf"auth|.*(?:{_SECRET})|(?-i:[A-Z\d_]+_(?:KEY|TOKEN))", re.IGNORECASE)
+_SECRET_IN_TEXT = re.compile(
+    rf"(?<=[?&])(?:key|token|sig|[\w-]{{0,20}}(?:{_SECRET}|signature))=[^&#\s\"']+&?"  # in a URL's query
+    r"|(?<=://)[^/@\s:]+:[^/@\s]+@"
+    r"|(?:^|(?<=[\"']))[\w-]{0,9}(?:authorization|api-key|cookie(?=\W+[\w.-]+=))[\"']?: *[\"']?[^\r\n'\"]+"
+    r"|\bBearer +(?=[\w.~+/-]*[\d_-])[\w.~+/=-]{8,}|\b(?:sk-|AIza)[\w-]{16,}",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LONG_TOKEN = 20  # which a model's own tokens hardly are
+_TELLTALE = re.compile(r"[:=]|sk-|AIza|earer ")
+# Calls and results that were moved to `meta` keep their values.
+# So does RoTBench's noise, whose keys are arguments' names.
+_VALUES = ("arguments", META_KEY)
+
+
+def _without_credentials(sample: Sample) -> Sample:
+    meta = _cleaned(sample.meta)
+    return sample if meta == sample.meta else sample.replace(meta=meta).noting(_CLEANED)
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, dict):
+        is_call = str(value.get("type")).endswith(("_call", "tool_use", "tool_result"))
+        kept = (*_VALUES, "input", "output", "content") if is_call or value.get("role") == "tool" else _VALUES
+        return {
+            key: child if key in kept else _cleaned(child)
+            for key, child in value.items()
+            if not _is_credential(str(key), child)
+        }
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value if not _is_secret_pair(item)]
+    if not isinstance(value, str) or not _TELLTALE.search(value):
+        return value
+    if value.lstrip().startswith(("{", "[", '"')):  # a table's cell, or a body that was logged as text
+        with contextlib.suppress(CiprError):
+            cleaned = _cleaned(decoded := loads(value))
+            return value if cleaned == decoded else dumps(cleaned)
+    return _SECRET_IN_TEXT.sub("", value)
+
+
+def _is_secret_pair(item: object) -> bool:
+    """As HAR files, traces and WSGI list a header."""
+    match item:
+        case [str(name), str()] | {"name": str(name), "value": _} | {"key": str(name), "value": _}:
+            return bool(_SECRET_FIELD.fullmatch(name))
+    return False
+
+
+def _is_credential(key: str, value: object) -> bool:
+    if not (value and isinstance(value, str | list | dict)):
+        return False
+    if not _HEADERS.fullmatch(key):
+        is_token = key.lower().endswith("token") and isinstance(value, str) and len(value) >= _LONG_TOKEN
+        return is_token or bool(_SECRET_FIELD.fullmatch(key))
+    # A table or a page has headers too, but those are plain words.
+    texts = value if isinstance(value, list) else [value]
+    is_plain = all(isinstance(text, str) and ":" not in text for text in texts)
+    return not is_plain or key.lower() not in ("header", "headers", "table_headers", "column_headers")

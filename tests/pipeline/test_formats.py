@@ -9,9 +9,8 @@ from cipr.core.sharing import Pool, sharing
 from cipr.pipeline import build
 from cipr.pipeline.readers.containers import RawRecord, read_records
 from cipr.pipeline.readers.fields import fields_of
-from cipr.pipeline.readers.formats import FORMATS, SourceFile
+from cipr.pipeline.readers.formats import FORMATS, SourceFile, detect
 from cipr.pipeline.readers.formats.usual import read_usual
-from cipr.pipeline.readers.reader import detect
 from dialects import CONTAINERS, RECORDS, SYSTEM, TOOLS, said, table, turn
 from helpers import (
     DEMO,

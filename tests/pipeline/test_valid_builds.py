@@ -7,7 +7,6 @@ import jsonschema
 import pytest
 
 from cipr.pipeline import Dataset, build
-from cipr.pipeline.inspect.schemas import schema_faults
 from cipr.pipeline.inspect.validate import check_dataset, find_faults
 from helpers import DEMO, ROOT, assistant, build_records, call, obj, record, text, tool, user
 
@@ -19,12 +18,12 @@ def test_schemas_are_judged_as_the_whole_metaschema_judges_them():
     keywords = "type properties required enum examples description default anyOf not minLength $defs items"
     values = [1, -1, "string", "str", None, True, [], ["a"], ["a", "a"], [1], [{}], [{"type": 1}]]
     values += [{}, {"a": 1}, {"a": {}}, {"a": True}, {"a": {"type": "str"}}, {"type": "str"}]
-    verdicts = set()
+    verdicts, checker = set(), SchemaChecker()
     for keyword, value in itertools.product(keywords.split(), values):
         if (keyword, value) != ("items", [{}]):  # the older form, which we allow
             schema = obj({"a": {"items": {keyword: value}}})
             verdicts.add(is_valid := whole.is_valid(schema))
-            assert (next(schema_faults(schema), None) is None) == is_valid, schema
+            assert (next(checker.faults(schema), None) is None) == is_valid, schema
     assert verdicts == {True, False}
 
 

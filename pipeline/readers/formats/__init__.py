@@ -1,18 +1,16 @@
-"""The formats of tool-calling data that a build can read."""
+"""The formats of tool-calling data that a build can read, and telling which one a record is in."""
 
+from ....core.jsontext import Json
 from .anthropic import Anthropic
 from .base import Format, SourceFile
-from .bfcl import Bfcl
-from .built import Built
-from .hermes import Hermes
+from .benchmarks import Bfcl, RotBench, ToolRL
+from .chat import Built, Hermes, ShareGPT, Xlam
 from .logs import Logs
 from .openai import OpenAI
 from .responses import Responses
-from .rotbench import RotBench
-from .sharegpt import ShareGPT
 from .tau2 import Tau2
-from .toolrl import ToolRL
-from .xlam import Xlam
+
+__all__ = ["FORMATS", "Format", "SourceFile", "detect", "why_unsupported"]
 
 # In the order in which they are tried: the most particular first.
 FORMATS: dict[str, Format] = {
@@ -30,4 +28,28 @@ FORMATS: dict[str, Format] = {
     "openai": OpenAI(),
 }
 
-__all__ = ["FORMATS", "Format", "SourceFile"]
+
+def detect(record: Json) -> str | None:
+    """Each record is asked, since one log may mix providers."""
+    return next((name for name, format in FORMATS.items() if format.recognises(record)), None)
+
+
+def why_unsupported(record: Json) -> str | None:
+    """What a record is, if it is tool-calling data that holds no whole conversation."""
+    if "involved_classes" in record:
+        return "BFCL's multi-turn items hold neither tools nor results: use its single-turn categories"
+    if "ground_truth" in record and len(record) == 2:
+        return "these are BFCL's answers: name the file of questions, in the folder above"
+    if "user_scenario" in record:
+        return (
+            "tau2's tasks hold instructions for a simulated user, and no conversation: use its recorded runs"
+        )
+    if "[BEGIN OF TASK INSTRUCTION]" in str(record.get("instruction")):
+        return "these are Hammer's rendered prompts: use the xLAM records that they were made from"
+    if any(
+        isinstance(text := record.get(key), str) and "USER:" in text for key in ("example", "chat", "text")
+    ):
+        return "these are transcripts in one piece of text: write them as turns, or name a reader of your own"
+    if record.keys() >= {"role", "content"}:
+        return 'its records are single messages: write each conversation as {"messages": [...]}'
+    return None
