@@ -5,4 +5,4 @@ out: ../out/demo-model
 overwrite: true
 notation: compact
 learning_rate: 2e-3
-validation_size: 48
+validation_size: 40

@@ -2,14 +2,14 @@
 sources:
   - name: seen
     synthetic:
-      samples: 220
+      samples: 132
       domains: [banking, devops, food, health, home, media, office, shopping]
       max_tools: 3
       parallel: 0
       no_call: 0
     license: Apache-2.0
   - name: unseen
-    synthetic: {samples: 48, domains: [study, travel], max_tools: 3, parallel: 0, no_call: 0}
+    synthetic: {samples: 40, domains: [study, travel], max_tools: 3, parallel: 0, no_call: 0}
     license: Apache-2.0
     split: validation
 output: ../out/demo
