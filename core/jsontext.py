@@ -101,3 +101,17 @@ def wrong_kind(value: object, kind: type, place: str) -> CiprError:
     return CiprError(
         f"{place} should be {_KINDS[kind]}, but is {_KINDS.get(type(value), type(value).__name__)}"
     )
+
+
+def objects(listed: object, place: str) -> list[Json]:
+    """A list that must hold objects alone."""
+    return [expect(item, dict, f"{place}[{n}]") for n, item in enumerate(expect(listed, list, place))]
+
+
+def peek(listed: object) -> list[Json]:
+    """The objects in what may be a list, or anything else."""
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
+
+
+def without(fields: Json, *keys: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}

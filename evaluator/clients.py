@@ -157,7 +157,7 @@ class EndpointClient(Client):
             lambda: chat.parse(message, ending),
             request,
             chat.names,
-            cut_off=is_cut_off(response["choices"][0].get("finish_reason")),
+            cut_off=is_cut_off(ending),
             served_by=" ".join(map(str, filter(None, identity))) or None,
             prompt_tokens=token_count(response, "prompt_tokens"),
             output_tokens=token_count(response, "completion_tokens"),

@@ -10,7 +10,7 @@ import msgspec
 
 from ..core.errors import CiprError
 from ..core.interface import Interface
-from ..core.jsontext import MAX_DEPTH, Json, dumps, expect, loads
+from ..core.jsontext import MAX_DEPTH, Json, dumps, loads, objects
 from ..core.linking import as_sent, link_calls
 from ..core.mentions import Names, replace_mentions
 from ..core.protocols.chat_completions import forward_tool, is_function, read_sample, write_tools
@@ -82,8 +82,7 @@ class Catalog:
     """
 
     def __init__(self, text: bytes, options: Canonicalize | None) -> None:
-        given = expect(loads(text, MAX_DEPTH - 1), list, "tools")
-        listed = [expect(tool, dict, f"tools[{n}]") for n, tool in enumerate(given)]
+        listed = objects(loads(text, MAX_DEPTH - 1), "tools")
         if any(tool.get("type") == "custom" for tool in listed):
             raise CiprError("tools: a custom tool cannot be translated: declare it as a function")
         # The reader passes over a provider's tool, and counting it keeps the places in its errors right.

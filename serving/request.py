@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ..core.errors import CiprError, OverLimit
-from ..core.jsontext import MAX_DEPTH, Json, expect, loads, wrong_kind
+from ..core.jsontext import MAX_DEPTH, Json, expect, loads, objects, without, wrong_kind
 from ..core.notations.base import Unparsed, thinking_switches
 from ..core.ordering import call_order, with_one_system_message
 from ..core.protocols.chat_completions import (
@@ -64,8 +64,7 @@ class RequestTranslator:
         self.notation = prompting.notation
         if self.notation and catalog.has_provider_tools:
             raise CiprError("tools: only functions can be put in the prompt")
-        listed = expect(_field(fields, "messages"), list, "messages")
-        self._given = [expect(message, dict, f"messages[{n}]") for n, message in enumerate(listed)]
+        self._given = objects(_field(fields, "messages"), "messages")
         self.exchange = catalog.adapt(read_messages([readable(m, bool(self.notation)) for m in self._given]))
 
         self.callable: Sequence[Tool] = catalog.tools  # less those that `tool_choice` rules out
@@ -79,7 +78,7 @@ class RequestTranslator:
 
     def followup_body(self, followup: Followup) -> bytes:
         """It asks for one whole reply."""
-        fields = {k: v for k, v in self._fields.items() if k not in ("n", "stream", "stream_options")}
+        fields = without(self._fields, "n", "stream", "stream_options")
         written, choice = self._catalog.written(followup.tools), "required" if followup.must_call else None
         return self._body(fields, followup.messages, followup.tools, written, choice)
 
@@ -88,9 +87,9 @@ class RequestTranslator:
     ) -> bytes:
         messages = list(map(self._as_shown, self._given, self.exchange.request.messages))
         joins = self._prompting.one_system_message and any(m.role == "system" for m in messages[1:])
-        dropped = ("tools", "tool_choice", "parallel_tool_calls") if self.notation else ("tool_choice",)
-        body: Json = {key: value for key, value in fields.items() if key not in dropped}
+        body = without(fields, "tool_choice")
         if self.notation:
+            body = without(body, "tools", "parallel_tool_calls")
             messages = with_one_system_message(messages) if joins else messages
             body["messages"] = self.notation.render([*messages, *more], tools)
         else:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from ..core.errors import CiprError
-from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, expect, loads, spaced
+from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, expect, loads, spaced, without
 from ..core.notations.base import END_THINK
 from ..core.protocols.chat_completions import (
     REASONING_KEYS,
@@ -82,7 +82,7 @@ class ResponseTranslator:
         for index, translator in unfinished.items():  # what was held is not lost when no reason is given
             choice = {"index": index, "delta": {}, "finish_reason": None}
             await self._finish_stream(translator, choice, index)
-            yield dumps({key: value for key, value in last.items() if key != "usage"} | {"choices": [choice]})
+            yield dumps(without(last, "usage") | {"choices": [choice]})
         yield _DONE
         async for _ in events:  # reading on to the end lets the connection be used again
             pass
@@ -183,7 +183,7 @@ class ChoiceTranslator:
             self._side_texts = beside
         else:
             extend_side_texts(self._side_texts, beside)
-        return {key: value for key, value in delta.items() if key not in own}
+        return without(delta, *own)
 
     def settled(self) -> Json:
         """The text that nothing further can change, and that has not gone out yet."""

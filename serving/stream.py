@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.interface import Interface
-from ..core.jsontext import Json, as_text, expect
+from ..core.jsontext import Json, as_text, expect, without
 from ..core.protocols.chat_completions import Reword, is_object, reword_parts, texts_in, unsigned_text_key
 from ..core.records import Message
 from ..core.renaming import ARGUMENT, TOOL
@@ -94,7 +94,7 @@ def _once(text: str) -> Reword:
 
 def _says_something(part: Any) -> bool:
     if isinstance(part, dict) and "text" in part:
-        return any(value for key, value in part.items() if key != "type")
+        return any(without(part, "type").values())
     return bool(part != "")
 
 
@@ -137,10 +137,7 @@ class CallAssembler:
     def distinct(self) -> list[Json]:
         """Only the first call that bears an id keeps it, or their results could not be told apart."""
         first = {str(call.get("id")): call for call in reversed(self.calls)}
-        return [
-            call if first[str(call.get("id"))] is call else {k: v for k, v in call.items() if k != "id"}
-            for call in self.calls
-        ]
+        return [call if first[str(call.get("id"))] is call else without(call, "id") for call in self.calls]
 
     def _begin(self, name: str) -> Json:
         self.calls.append({"function": {"name": name, "arguments": ""}})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..errors import CiprError, OverLimit, suggest
-from ..jsontext import MAX_RECORD_BYTES, Json, as_text, dumps, expect, loads, spaced, wrong_kind
+from ..jsontext import MAX_RECORD_BYTES, Json, as_text, dumps, expect, loads, spaced, without, wrong_kind
 from ..linking import link_calls, source_origin
 from ..normalize import INLINED, json_schema
 from ..notations.base import Notation, write_arguments
@@ -59,6 +59,14 @@ def role_of(spelled: object) -> str | None:
     if not isinstance(spelled, str):
         return None
     return _ROLES.get(spelled) or _ROLES.get(spelled.strip().lower())
+
+
+def is_assistant(message: Json) -> bool:
+    return role_of(message.get("role")) == "assistant"
+
+
+def with_system(prompt: object, messages: list[Json]) -> list[Json]:
+    return [{"role": "system", "content": prompt}, *messages] if prompt else messages
 
 
 def split_thought(content: str) -> tuple[str, str]:
@@ -560,7 +568,7 @@ def _has_rich_parts(message: Json) -> bool:
 
 def _with_unread(given: Json, written: Json, read: Sequence[str]) -> Json:
     """`written`, and the fields of `given` and of its `function` that were not `read` into it."""
-    merged = written | {key: value for key, value in given.items() if key not in read}
+    merged = written | without(given, *read)
     if "function" in written and isinstance(given.get("function"), dict):
         merged["function"] = _with_unread(given["function"], written["function"], read)
     return merged

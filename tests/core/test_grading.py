@@ -4,7 +4,7 @@ import random
 import pytest
 
 from cipr.core import Call, CiprError, Message, Tool, grade, read_sample
-from cipr.core.grading.literals import read_literal
+from cipr.core.grading.bfcl import read_literal
 from cipr.core.linking import link_calls
 from cipr.core.records import Answers
 from helpers import WEATHER, assistant, call, obj, reply, sample, text, tool, user

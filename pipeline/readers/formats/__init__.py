@@ -1,13 +1,11 @@
 """The formats of tool-calling data that a build can read, and telling which one a record is in."""
 
 from ....core.jsontext import Json
-from .anthropic import Anthropic
 from .base import Format, SourceFile
 from .benchmarks import Bfcl, RotBench, ToolRL
 from .chat import Built, Hermes, ShareGPT, Xlam
-from .logs import Logs
+from .logs import Anthropic, Logs, Responses
 from .openai import OpenAI
-from .responses import Responses
 from .tau2 import Tau2
 
 __all__ = ["FORMATS", "Format", "SourceFile", "detect", "why_unsupported"]

@@ -1,18 +1,42 @@
-"""A logged request with its response, from Chat Completions, Responses or Anthropic's Messages."""
+"""What providers' APIs were sent: Anthropic's Messages, Responses, and any request logged with its reply."""
 
 from ....core.errors import CiprError
-from ....core.jsontext import Json, expect
-from ....core.protocols.chat_completions import read_sample
+from ....core.jsontext import Json, expect, objects, peek, without
+from ....core.protocols import anthropic, responses
+from ....core.protocols.chat_completions import is_assistant, read_sample
 from ....core.records import Sample
-from . import anthropic, responses
 from .base import Format, SourceFile
-from .endings import check_ending
-from .turns import as_history, as_labelled, is_assistant, objects, with_system, without
+from .endings import check_ending, check_status
+from .turns import as_history, as_labelled, part_types
 
 _REQUESTS = frozenset({"request", "request_body", "responses_create_params", "body"})
 _RESPONSES = ("response", "response_body")
 _CALLS = ("tool_calls", "function_call", "additional_kwargs")
 _SAID = ("role", "content", "reasoning_content", "thinking", *_CALLS)
+
+
+class Anthropic(Format, frozen=True):
+    def recognises(self, record: Json) -> bool:
+        """Without such blocks, the `openai` format reads it the same."""
+        return not anthropic.BLOCKS.isdisjoint(part_types(record.get("messages")))
+
+    def convert(self, record: Json, file: SourceFile) -> Sample:
+        return read_sample(anthropic.chat_request(record))
+
+
+class Responses(Format, frozen=True):
+    def recognises(self, record: Json) -> bool:
+        return (
+            "input" in record
+            and "messages" not in record
+            and bool(peek(record["input"]) or peek(record.get("output")))
+        )
+
+    def convert(self, record: Json, file: SourceFile) -> Sample:
+        check_status(record)
+        fields = responses.chat_request(without(record, "output"))
+        fields["messages"] += _output(record.get("output") or [], "output", fields)
+        return read_sample(responses.without_namespaces(fields))
 
 
 class Logs(Format, frozen=True):
@@ -28,11 +52,8 @@ class Logs(Format, frozen=True):
         if record.get("error"):
             raise CiprError("the response is an error")
         fields = request | without(record, *keys, *_RESPONSES, "expected_answers")
-        if "messages" in fields:
-            messages = with_system(fields.pop("system", None), anthropic.chat_messages(fields["messages"]))
-        else:
-            fields = responses.chat_request(fields)
-            messages = fields["messages"]
+        fields = (anthropic if "messages" in fields else responses).chat_request(fields)
+        messages = fields["messages"]
 
         response = next((record[key] for key in _RESPONSES if record.get(key) is not None), None)
         # A session is logged once for each turn, so only the last is new.
@@ -87,7 +108,7 @@ def _reply(logged: object, fields: Json) -> list[Json]:
         rest = response | {"choices": [without(first, "message"), *others]}
         ending = first
     elif response.get("output"):
-        reply = responses.chat_reply(response["output"], "response.output", fields)
+        reply = _output(response["output"], "response.output", fields)
         rest, ending = without(response, "output", "tools", "instructions"), response
     elif response.get("role"):
         said = {key: value for key, value in response.items() if key in _SAID}
@@ -101,3 +122,10 @@ def _reply(logged: object, fields: Json) -> list[Json]:
         raise CiprError("the reply was cut off: its reason to end is null")
     fields["response"] = rest
     return reply
+
+
+def _output(items: object, place: str, fields: Json) -> list[Json]:
+    for item in peek(items):
+        if item.get("type") not in responses.PROVIDER_ITEMS:
+            check_status(item)
+    return responses.chat_reply(items, place, fields)

@@ -1,18 +1,17 @@
-"""OpenAI's Responses API, in which messages, reasoning, calls and results are items of one list."""
+"""OpenAI's Responses API, in which messages, reasoning, calls and results are items of one list.
+
+It is decoded into the shape of Chat Completions. What has no place there is returned under `unread`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ....core.errors import CiprError
-from ....core.jsontext import Json, expect
-from ....core.protocols.chat_completions import read_sample
-from ....core.records import Sample
-from .base import Format, SourceFile
-from .endings import check_status
-from .turns import is_assistant, objects, peek, with_system, without
+from ..errors import CiprError
+from ..jsontext import Json, expect, objects, peek, without
+from .chat_completions import is_assistant, with_system
 
 # What the provider runs is part of the reply. Any other kind of call is run by the application.
-_PROVIDERS_OWN = (
+PROVIDER_ITEMS = (
     "web_search_call",
     "file_search_call",
     "code_interpreter_call",
@@ -20,21 +19,6 @@ _PROVIDERS_OWN = (
     "mcp_call",
     "mcp_list_tools",
 )
-
-
-class Responses(Format, frozen=True):
-    def recognises(self, record: Json) -> bool:
-        return (
-            "input" in record
-            and "messages" not in record
-            and bool(peek(record["input"]) or peek(record.get("output")))
-        )
-
-    def convert(self, record: Json, file: SourceFile) -> Sample:
-        check_status(record)
-        fields = chat_request(without(record, "output"))
-        fields["messages"] += chat_reply(record.get("output") or [], "output", fields)
-        return read_sample(without_namespaces(fields))
 
 
 def chat_request(request: Json) -> Json:
@@ -47,9 +31,7 @@ def chat_request(request: Json) -> Json:
 
 
 def chat_reply(items: object, place: str, fields: Json) -> list[Json]:
-    for item in peek(items):
-        if item.get("type") not in _PROVIDERS_OWN:
-            check_status(item)
+    """The turns in a response's `output`. What has no place in them is added to the request's `fields`."""
     return _joined(_chat_messages(items, place, fields))
 
 
@@ -115,7 +97,7 @@ def _message(item: Json, place: str) -> tuple[Json | None, Json]:
             text = "\n".join(expect(part.get("text"), str, f"the text in {place}.{key}") for part in parts)
             thought = {"role": "assistant", "reasoning_content": text} if text else None
             return thought, without(item, "type", key)
-        case kind if kind not in _PROVIDERS_OWN:
+        case kind if kind not in PROVIDER_ITEMS:
             raise CiprError(f"{place} is of the type {kind}, which is neither text nor a function call")
     return None, item
 

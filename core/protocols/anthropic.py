@@ -1,24 +1,20 @@
-"""Anthropic's Messages API, in which calls and results are blocks of a message's content."""
+"""Anthropic's Messages API, in which calls and results are blocks of a message's content.
+
+It is decoded into the shape of Chat Completions. Signed reasoning and the provider's own blocks stay with
+their message, as `provider_blocks`.
+"""
 
 from collections.abc import Iterator
 
-from ....core.jsontext import Json, expect
-from ....core.protocols.chat_completions import read_sample
-from ....core.records import Sample
-from .base import Format, SourceFile
-from .turns import is_assistant, objects, part_types, with_system, without
+from ..jsontext import Json, expect, objects, without
+from .chat_completions import is_assistant, with_system
 
-_BLOCKS = {"tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use"}
+BLOCKS = frozenset({"tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use"})
 
 
-class Anthropic(Format, frozen=True):
-    def recognises(self, record: Json) -> bool:
-        """Without such blocks, the `openai` format reads it the same."""
-        return not _BLOCKS.isdisjoint(part_types(record.get("messages")))
-
-    def convert(self, record: Json, file: SourceFile) -> Sample:
-        messages = with_system(record.get("system"), chat_messages(record.get("messages")))
-        return read_sample(without(record, "system") | {"messages": messages})
+def chat_request(request: Json) -> Json:
+    messages = with_system(request.get("system"), chat_messages(request.get("messages")))
+    return without(request, "system") | {"messages": messages}
 
 
 def chat_messages(listed: object) -> list[Json]:
