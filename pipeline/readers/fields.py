@@ -4,9 +4,8 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from ...core.errors import CiprError
-from ...core.jsontext import Json, expect, loads
+from ...core.jsontext import Json, expect, loads, peek
 from ...core.literals import value_at
-from .formats.turns import peek
 
 if TYPE_CHECKING:  # it brings in pyarrow, which reading a manifest does not need
     from .containers import RawRecord

@@ -8,7 +8,6 @@ from typing import Any
 from ...core.errors import CiprError
 from ...core.jsontext import Json, as_text
 from ...core.records import Call, Message, Sample
-from .formats.endings import check_ending, check_record_ending
 
 _EMPTY = "an empty turn"
 
@@ -122,7 +121,7 @@ def check_leftovers(sample: Sample) -> None:
     if sample.meta.keys() <= {"id"}:
         return
     _refuse_media(sample.meta)
-    check_record_ending(sample.meta)
+    check_status(sample.meta, _REASONS)
     if sample.meta.get("kto_tag") is False:
         raise CiprError("its `kto_tag` marks the reply as a bad one")
     is_unanswered = sample.messages and sample.messages[-1].role != "assistant"
@@ -213,3 +212,34 @@ def _called(value: object) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _called(item)
+
+
+# A logged reply that did not end as its model meant it to. Providers keep adding reasons for an early end,
+# so it is the good ones that are listed.
+
+_CALLING = re.compile("toolcalls?|tooluse|functioncall")
+_FINISHED = re.compile("stop(sequence)?|end(turn)?|eos(token)?|completed?|finished|normal")
+_REASONS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
+_UNFINISHED = re.compile(
+    "incomplete|in_progress|queued|failed|cancell?ed|error|length|max_?(output_?)?tokens|content_filter", re.I
+)
+
+
+def check_ending(reply: Json, *, has_calls: bool) -> None:
+    """`reply` holds what a provider says of one reply. Beside a `finish_reason`, vLLM's next is a token."""
+    check_status(reply)
+    reason = next((reply[key] for key in _REASONS if reply.get(key)), "stop")
+    word = re.sub("[^a-z]", "", str(reason).lower())
+    if not (_FINISHED.fullmatch(word) or _CALLING.fullmatch(word)):
+        raise CiprError(f"the reply was cut off: {str(reason)[:40]}")
+    if _CALLING.fullmatch(word) and not has_calls:
+        raise CiprError(f"the reply ended in a call ({reason}), but none could be read")
+
+
+def check_status(fields: Json, keys: tuple[str, ...] = ("status",)) -> None:
+    """These fields may also be the user's own, so only the known words for an early end count."""
+    for key in keys:
+        if isinstance(fields.get(key), str) and _UNFINISHED.fullmatch(fields[key]):
+            raise CiprError(f"the reply was cut off: {fields[key]}")
+    if fields.get("incomplete_details"):
+        raise CiprError("the reply was cut off: incomplete")

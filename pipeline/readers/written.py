@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...core.errors import CiprError
-from ...core.jsontext import Json, as_text
+from ...core.jsontext import Json, as_text, without
 from ...core.linking import anchor, link_calls
 from ...core.literals import value_at
 from ...core.notations import NOTATIONS
 from ...core.notations.base import END_THINK, MUSING_TAGS, THINK, after, after_musing, skip_space
 from ...core.protocols.chat_completions import SCHEMA_KEYS, read_sample, write_messages
 from ...core.records import Call, Message, Origin, Sample, Tool
-from .formats.turns import without
 
 _CALL_TAGS = "tool_?calls?|function_calls?"
 _RESULT_TAGS = "(?:tool|function)_(?:response|result|output)s?"

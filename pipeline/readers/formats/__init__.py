@@ -4,9 +4,8 @@ from ....core.jsontext import Json
 from .base import Format, SourceFile
 from .benchmarks import Bfcl, RotBench, ToolRL
 from .chat import Built, Hermes, ShareGPT, Xlam
-from .logs import Anthropic, Logs, Responses
+from .logs import Anthropic, Logs, Responses, Tau2
 from .openai import OpenAI
-from .tau2 import Tau2
 
 __all__ = ["FORMATS", "Format", "SourceFile", "detect", "why_unsupported"]
 
@@ -45,7 +44,7 @@ def why_unsupported(record: Json) -> str | None:
     if "[BEGIN OF TASK INSTRUCTION]" in str(record.get("instruction")):
         return "these are Hammer's rendered prompts: use the xLAM records that they were made from"
     if any(
-        isinstance(text := record.get(key), str) and "USER:" in text for key in ("example", "chat", "text")
+        isinstance(text, str) and "USER:" in text for text in map(record.get, ("example", "chat", "text"))
     ):
         return "these are transcripts in one piece of text: write them as turns, or name a reader of your own"
     if record.keys() >= {"role", "content"}:

@@ -10,14 +10,13 @@ from typing import Any
 import msgspec
 
 from ....core.errors import CiprError
-from ....core.jsontext import Json, as_text, expect, loads, loads_at
+from ....core.jsontext import Json, as_text, expect, loads, loads_at, without
 from ....core.linking import link_calls
 from ....core.notations.toolrl import HISTORY_HEADING, TOOLS_HEADING
-from ....core.protocols.chat_completions import read_sample
+from ....core.protocols.chat_completions import read_sample, with_system
 from ....core.records import OMITTABLE, Answers, Call, Sample, Tool
 from ....transforms.rotbench import META_KEY, ToolNoise
-from .base import Format, SourceFile
-from .turns import as_history, with_system, without
+from .base import Format, SourceFile, as_history
 
 
 class Bfcl(Format, frozen=True):

@@ -8,20 +8,21 @@ from typing import Any
 import msgspec
 
 from ....core.errors import CiprError
-from ....core.jsontext import Json, as_text, dumps, expect, loads
+from ....core.jsontext import Json, as_text, dumps, expect, loads, objects, peek, without
 from ....core.linking import link_calls
 from ....core.pairs import Pair
 from ....core.protocols.chat_completions import (
+    is_assistant,
     read_sample,
     role_of,
     split_thought,
+    with_system,
     write_messages,
     write_tools,
 )
 from ....core.records import Sample
 from ....core.renaming import rename
-from .base import Format, SourceFile
-from .turns import as_history, as_labelled, is_assistant, objects, part_types, peek, with_system, without
+from .base import Format, SourceFile, as_history, as_labelled, part_types
 
 _TURN_KEYS = ("conversations", "conversation", "messages")
 _CALL_ROLES = ("function_call", "tool_call")

@@ -1,13 +1,14 @@
-"""What providers' APIs were sent: Anthropic's Messages, Responses, and any request logged with its reply."""
+"""What was recorded as it ran: requests to providers' APIs, with or without replies, and tau2's runs."""
+
+from typing import Any
 
 from ....core.errors import CiprError
 from ....core.jsontext import Json, expect, objects, peek, without
 from ....core.protocols import anthropic, responses
-from ....core.protocols.chat_completions import is_assistant, read_sample
+from ....core.protocols.chat_completions import is_assistant, read_sample, with_system
 from ....core.records import Sample
-from .base import Format, SourceFile
-from .endings import check_ending, check_status
-from .turns import as_history, as_labelled, part_types
+from ..references import check_ending, check_status
+from .base import Format, SourceFile, as_history, as_labelled, part_types
 
 _REQUESTS = frozenset({"request", "request_body", "responses_create_params", "body"})
 _RESPONSES = ("response", "response_body")
@@ -26,11 +27,8 @@ class Anthropic(Format, frozen=True):
 
 class Responses(Format, frozen=True):
     def recognises(self, record: Json) -> bool:
-        return (
-            "input" in record
-            and "messages" not in record
-            and bool(peek(record["input"]) or peek(record.get("output")))
-        )
+        is_request = "input" in record and "messages" not in record
+        return is_request and bool(peek(record["input"]) or peek(record.get("output")))
 
     def convert(self, record: Json, file: SourceFile) -> Sample:
         check_status(record)
@@ -40,6 +38,8 @@ class Responses(Format, frozen=True):
 
 
 class Logs(Format, frozen=True):
+    """A request with its response, from Chat Completions, Responses or Anthropic's Messages."""
+
     def recognises(self, record: Json) -> bool:
         if _REQUESTS.isdisjoint(record) and "response" not in record:
             return False
@@ -129,3 +129,41 @@ def _output(items: object, place: str, fields: Json) -> list[Json]:
         if item.get("type") not in responses.PROVIDER_ITEMS:
             check_status(item)
     return responses.chat_reply(items, place, fields)
+
+
+class Tau2(Format, frozen=True):
+    """Runs of tau2-bench (Barres et al., arXiv 2506.07982), in its own files or in NeMo Gym's."""
+
+    def recognises(self, record: Json) -> bool:
+        run = record.get("result", record)
+        return isinstance(run, dict) and "termination_reason" in run and "messages" in run
+
+    def convert(self, record: Json, file: SourceFile) -> Sample:
+        run = expect(record.get("result", record), dict, "result")
+        request = expect(record.get("responses_create_params") or {}, dict, "responses_create_params")
+        prompts = [item.get("content") for item in peek(request.get("input")) if item.get("role") == "system"]
+        policy = next(iter(prompts), None) or run.get("policy") or _environment(record).get("policy")
+
+        messages, unseen = [], []
+        for message in objects(run.get("messages"), "messages"):
+            for turn in objects(message.get("tool_messages") or [message], "tool_messages"):
+                if turn.get("requestor") == "user" or (turn.get("role") == "user" and turn.get("tool_calls")):
+                    unseen.append(turn)  # the user's own tools, which the agent never sees
+                elif turn.get("role") == "tool":
+                    messages.append(without(turn, "id") | {"tool_call_id": turn.get("id")})
+                else:
+                    messages.append(turn)
+
+        fields = without(record, "responses_create_params", "response", "result", "info")
+        fields |= without(run, "policy", "info")
+        fields["messages"] = with_system(policy, messages)
+        fields["tools"], info = request.get("tools") or record.get("tools"), run.get("info")
+        fields["info"] = without(info, "environment_info") if isinstance(info, dict) else info
+        sample = read_sample(fields | ({"user_tool_turns": unseen} if unseen else {}))
+        return sample.noting("the user's own tool calls moved to meta") if unseen else sample
+
+
+def _environment(record: Json) -> Json:
+    info: Any = record.get("info")
+    environment = info.get("environment_info") if isinstance(info, dict) else None
+    return environment if isinstance(environment, dict) else {}

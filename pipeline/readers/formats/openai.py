@@ -1,11 +1,10 @@
 """OpenAI's chat format, with `tools` or the older `functions`."""
 
 from ....core.errors import CiprError
-from ....core.jsontext import Json, as_text, expect
-from ....core.protocols.chat_completions import read_sample
+from ....core.jsontext import Json, as_text, expect, objects, peek, without
+from ....core.protocols.chat_completions import read_sample, with_system
 from ....core.records import Sample
-from .base import Format, SourceFile
-from .turns import as_history, objects, peek, with_system, without
+from .base import Format, SourceFile, as_history
 
 # OLMo's data keeps these beside a message's content, and its template puts them in tags.
 _BESIDE = {"functions": "system", "tools": "system", "function_calls": "assistant"}
