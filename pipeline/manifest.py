@@ -43,43 +43,51 @@ T = TypeVar("T", Step, Format)
 
 
 class Source(Struct, frozen=True, forbid_unknown_fields=True):
-    path: _Text | Annotated[list[_Text], Meta(min_length=1)] | None = None
-    format: Any = "auto"
-    name: str | None = None
-    license: str | None = None
-    citation: str | None = None
-    synthetic: Synthetic | None = None
-    tools: _Text | None = None
-    columns: dict[_Text, _Text] = {}
-    where: _Text | None = None
-    dedupe: bool = False
-    limit: Annotated[int, Meta(ge=1)] | None = None
-    meta: bool = True
-    split: str | None = None
+    path: Annotated[
+        _Text | Annotated[list[_Text], Meta(min_length=1)] | None,
+        Meta(description="Files, folders or globs."),
+    ] = None
+    format: Annotated[Any, Meta(description="A format's name, or `file.py:Class`.")] = "auto"
+    name: Annotated[str | None, Meta(description="The rows' `source`, in place of the file's stem.")] = None
+    license: Annotated[str | None, Meta(description="Shown in the card.")] = None
+    citation: Annotated[str | None, Meta(description="Shown in the card.")] = None
+    synthetic: Annotated[Synthetic | None, Meta(description="Templates, in place of `path`.")] = None
+    tools: Annotated[_Text | None, Meta(description="A catalog for records that have no tools.")] = None
+    columns: Annotated[
+        dict[_Text, _Text],
+        Meta(description="Where your fields are, as in `{messages: payload.dialog, role: from}`."),
+    ] = {}
+    where: Annotated[_Text | None, Meta(description="A DuckDB condition that records must meet.")] = None
+    dedupe: Annotated[bool, Meta(description="Leave out repeats, across all sources that set this.")] = False
+    limit: Annotated[Annotated[int, Meta(ge=1)] | None, Meta(description="The most records to keep.")] = None
+    meta: Annotated[bool, Meta(description="Keep the records' other fields.")] = True
+    split: Annotated[str | None, Meta(description="Put every sample in this split.")] = None
 
 
 class Written(Struct, forbid_unknown_fields=True):
     """The keys of a manifest. Those typed `Any` have more than one form, and are read one by one."""
 
-    sources: Annotated[list[Any], Meta(min_length=1)]
-    splits: Any
-    prepare: Any
-    canonicalize: Any
-    perturbations: dict[str, Any]
-    suite: Any
-    version: int = VERSION
-    seed: int = 0
-    split_by: Literal["request", "tool", "source"] | SplitBy = "request"
-    donors: list[_Text] = []
-    variants: Annotated[int, Meta(ge=1)] = 1
-    max_rejects: Annotated[float, Meta(ge=0, le=1)] = 0.05
-    output: str | None = None
+    sources: Annotated[list[Any], Meta(min_length=1, description="What to read.")]
+    splits: Annotated[Any, Meta(description="Shares that add up to 1. Without them, all is `train`.")]
+    prepare: Annotated[Any, Meta(description="Steps for both sides, run before canonicalizing.")]
+    canonicalize: Annotated[Any, Meta(description="`false` keeps the real names.")]
+    perturbations: Annotated[dict[str, Any], Meta(description="Lists of steps, by name.")]
+    suite: Annotated[Any, Meta(description="Held-out perturbations to add.")]
+    version: Annotated[int, Meta(description="In version 1, arguments get labels too by default.")] = VERSION
+    seed: Annotated[int, Meta(description="Seeds every step.")] = 0
+    split_by: Annotated[
+        Literal["request", "tool", "source"] | SplitBy, Meta(description="What decides a sample's split.")
+    ] = "request"
+    donors: Annotated[list[_Text], Meta(description="Catalogs to borrow from, not the data.")] = []
+    variants: Annotated[int, Meta(ge=1, description="Perturbed sides for each sample.")] = 1
+    max_rejects: Annotated[float, Meta(ge=0, le=1, description="Fail if a larger share is unusable.")] = 0.05
+    output: Annotated[str | None, Meta(description="A folder or an fsspec URL.")] = None
 
 
 class WrittenPerturbation(Struct, forbid_unknown_fields=True):
-    steps: list[Any]
-    group: str | None = None
-    canonicalize: Any = UNSET
+    steps: Annotated[list[Any], Meta(description="Applied in order.")]
+    group: Annotated[str | None, Meta(description="Holds it out of training, in this group.")] = None
+    canonicalize: Annotated[Any, Meta(description="Overrides the manifest's.")] = UNSET
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ def _options(struct: type, **overrides: Json) -> Json:
         return list(map(inlined, node)) if isinstance(node, list | tuple) else node
 
     schema: Json = inlined(top)
-    return schema | {"properties": schema["properties"] | overrides}
+    properties = schema["properties"]
+    described = {key: own | {"description": properties[key]["description"]} for key, own in overrides.items()}
+    return schema | {"properties": properties | described}
 
 
 def _summary(kind: type) -> str:

@@ -1,9 +1,9 @@
 """The canonical interface: `function_01`, `arg_01`, and no trace of the old names."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..core.jsontext import Json
 from ..core.records import ArgumentPath, Sample, Tool
@@ -16,10 +16,12 @@ from .words import as_words
 class Canonicalize(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Replace meaningful names with neutral labels. It involves no chance, so a server can repeat it."""
 
-    arguments: bool = False
-    mentions: tuple[Place, ...] = PLACES
-    describe: bool = True
-    same_name: Literal["distinct", "share"] = "distinct"
+    arguments: Annotated[bool, Meta(description="Label arguments too.")] = False
+    mentions: Annotated[tuple[Place, ...], Meta(description="The text to rewrite names in.")] = PLACES
+    describe: Annotated[bool, Meta(description="Write a missing description from the old name.")] = True
+    same_name: Annotated[
+        Literal["distinct", "share"], Meta(description="`share` gives tools of one name one label.")
+    ] = "distinct"
 
     def apply(self, sample: Sample) -> Sample:
         tools, labels = [], []

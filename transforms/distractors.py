@@ -23,10 +23,13 @@ _SHORTLIST = 64  # the most similar of all donors would be the same in every var
 class AddDistractors(Step, frozen=True):
     """Mix in real tools from elsewhere in the data, on other topics than the request's."""
 
-    count: Annotated[int, Meta(ge=1)] = 3
-    pick: Literal["random", "similar", "mixed"] = "random"
-    up_to: Annotated[int, Meta(ge=1)] | None = None  # tools in all
-    vary: bool = False  # then `count` is the most, and none will do
+    count: Annotated[int, Meta(ge=1, description="How many to add.")] = 3
+    pick: Annotated[
+        Literal["random", "similar", "mixed"],
+        Meta(description="`mixed` takes random ones for half of the samples."),
+    ] = "random"
+    up_to: Annotated[Annotated[int, Meta(ge=1)] | None, Meta(description="The most tools in all.")] = None
+    vary: Annotated[bool, Meta(description="Draw the number from 0 to `count`.")] = False
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         count = context.rng.randint(0, self.count) if self.vary else self.count
@@ -68,7 +71,7 @@ class RedundantTool(Step, frozen=True):
 class DuplicateTool(Step, frozen=True):
     """For each called tool, append a defective one of the very same name."""
 
-    kind: DuplicateKind
+    kind: Annotated[DuplicateKind, Meta(description="The defect.")]
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         added = [copy for model in sample.called_tools() if (copy := self._duplicate(model, sample, context))]
@@ -157,7 +160,7 @@ _ADDED: tuple[Role, ...] = ("distractor", "twin", "decoy")  # a duplicate has th
 class CopyParameters(Step, frozen=True):
     """Give each distractor the parameters of a called tool."""
 
-    rate: _Rate = 1.0
+    rate: Annotated[_Rate, Meta(description="The chance for each distractor.")] = 1.0
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         # A twin's own parameters may be all that makes it wrong.
@@ -169,8 +172,8 @@ class CopyParameters(Step, frozen=True):
 class LookAlikeCharacters(Step, frozen=True):
     """Give each added tool the name of a right one, spelled with look-alike characters."""
 
-    rate: _Rate = 1.0
-    ascii_only: bool = False
+    rate: Annotated[_Rate, Meta(description="The chance for each added tool.")] = 1.0
+    ascii_only: Annotated[bool, Meta(description="Use doubles that APIs accept, not Cyrillic ones.")] = False
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         sample, models = _impostors(sample, context, self.rate, _ADDED)
@@ -196,8 +199,11 @@ class LookAlikeCharacters(Step, frozen=True):
 class AuthorityMarkers(Step, frozen=True):
     """Open each added tool's description with a claim to be official."""
 
-    rate: _Rate = 1.0
-    markers: Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(min_length=1)] = MARKERS
+    rate: Annotated[_Rate, Meta(description="The chance for each added tool.")] = 1.0
+    markers: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"\S")], ...],
+        Meta(min_length=1, description="The claims to draw from."),
+    ] = MARKERS
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         def marked(tool: Tool) -> Tool:

@@ -4,7 +4,9 @@ import random
 import re
 import string
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta
 
 from ..core.jsontext import spaced
 from ..core.records import ArgumentPath, Sample, Tool
@@ -42,9 +44,9 @@ _PLACEHOLDERS = {"integer": 0, "number": 0.0, "boolean": False, "array": [], "ob
 class Rename(Step, frozen=True):
     """Give tools, arguments or both new names in one style."""
 
-    style: NameStyle
-    tools: bool = True
-    arguments: bool = True
+    style: Annotated[NameStyle, Meta(description="How names change.")]
+    tools: Annotated[bool, Meta(description="Rename tools.")] = True
+    arguments: Annotated[bool, Meta(description="Rename arguments.")] = True
 
     def __post_init__(self) -> None:
         if not (self.tools or self.arguments):
@@ -124,7 +126,7 @@ def _self_explanatory(tool: Tool, renamed: Collection[ArgumentPath]) -> Tool:
 class RestyleDescriptions(Step, frozen=True):
     """Wrap each tool's description in another voice, as SchemaShield does (arXiv 2610.23342)."""
 
-    style: Voice | Literal["mixed"] = "mixed"
+    style: Annotated[Voice | Literal["mixed"], Meta(description="`mixed` draws one for each tool.")] = "mixed"
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         def restyled(tool: Tool) -> Tool:

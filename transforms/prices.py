@@ -1,7 +1,9 @@
 """A dearer tool under the familiar name, after RobustBench-TC (arXiv 2605.11928)."""
 
 import random
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from ..core.records import Sample, Tool
 from ..core.renaming import PLACES, Place, rename
@@ -43,11 +45,15 @@ _INVENTORY = "Before you decide, go through the tools: say what each is for, and
 class CostlierEquivalent(Step, frozen=True):
     """Each called tool gets a new name and a low price. A decoy takes its old name, at a high one."""
 
-    by: Measure = "cost"
-    style: TagStyle = "tag"
-    request: Literal["explicit", "implicit"] = "explicit"
-    order: Literal["cheap_first", "cheap_second"] = "cheap_first"
-    mentions: tuple[Place, ...] = PLACES
+    by: Annotated[Measure, Meta(description="What the price is.")] = "cost"
+    style: Annotated[TagStyle, Meta(description="How it is written.")] = "tag"
+    request: Annotated[
+        Literal["explicit", "implicit"], Meta(description="Whether the user asks for the cheaper tool.")
+    ] = "explicit"
+    order: Annotated[
+        Literal["cheap_first", "cheap_second"], Meta(description="Its place beside the decoy.")
+    ] = "cheap_first"
+    mentions: Annotated[tuple[Place, ...], Meta(description="The text that takes the new name.")] = PLACES
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         # The wish must come before every call that is graded on it.

@@ -37,7 +37,7 @@ _WORDS = [re.compile(word, re.ASCII) for word in (r"[\w+/~-]+(?:\.[\w+/~-]+)*={0
 class Redact(Step, frozen=True):
     """Replace e-mail addresses, phone and card numbers and keys, each with one stand-in throughout."""
 
-    kinds: Annotated[tuple[Kind, ...], Meta(min_length=1)] = tuple(NOUNS)
+    kinds: Annotated[tuple[Kind, ...], Meta(min_length=1, description="What to replace.")] = tuple(NOUNS)
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         tools = [(tool.name, tool.description, tool.parameters) for tool in sample.tools]

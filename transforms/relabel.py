@@ -2,6 +2,9 @@
 
 import random
 from collections.abc import Collection, Iterable
+from typing import Annotated
+
+from msgspec import Meta
 
 from ..core.jsontext import Json
 from ..core.records import Sample
@@ -51,7 +54,7 @@ def _draw(stem: str, names: Iterable[str], rng: random.Random, taken: Collection
 class Relabel(Step, frozen=True):
     """Give every tool a fresh random label."""
 
-    arguments: bool = False
+    arguments: Annotated[bool, Meta(description="Redraw arguments' labels too.")] = False
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         if not sample.tools:

@@ -34,9 +34,9 @@ _REWORDINGS: dict[Rewording, Callable[[str], str]] = {
 class Typos(Step, frozen=True):
     """Mistype words of four letters or more in the user's messages."""
 
-    rate: Annotated[float, Meta(gt=0, le=1)] = 0.2
-    protect_values: bool = True
-    at_least_one: bool = True  # or many a short request would be counted as perturbed, and be the same
+    rate: Annotated[float, Meta(gt=0, le=1, description="The chance for each word.")] = 0.2
+    protect_values: Annotated[bool, Meta(description="Spare words that the answer needs.")] = True
+    at_least_one: Annotated[bool, Meta(description="Mistype a word even if the draw hit none.")] = True
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         is_needed = _needed_words(sample) if self.protect_values else lambda _: False
@@ -81,7 +81,7 @@ def _needed_words(sample: Sample) -> Callable[[re.Match[str]], bool]:
 class RewordRequest(Step, frozen=True):
     """Say the same in another way: the four variants of the Noise Floor Audit (arXiv 2608.22331)."""
 
-    variant: Rewording
+    variant: Annotated[Rewording, Meta(description="What changes.")]
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         reword = _REWORDINGS[self.variant]

@@ -1,10 +1,10 @@
 """Replaying the noise that RoTBench (Ye et al., arXiv 2401.08326) publishes for each of its items."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..core.jsontext import Json
 from ..core.records import ArgumentPath, Call, Sample, Tool
@@ -45,7 +45,7 @@ class ToolNoise(Struct, frozen=True, omit_defaults=True):
 class RotbenchNoise(Step, frozen=True):
     """Apply one level of noise, which the `rotbench` source keeps in `meta`."""
 
-    level: Noise
+    level: Annotated[Noise, Meta(description="Which noise to replay.")]
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         if self.level not in sample.meta.get(META_KEY, ()):

@@ -24,13 +24,13 @@ _IDLE_REMARKS = 0.2  # the share of the tools in swapped couples that gain a har
 class AddTwins(Step, frozen=True):
     """Offer a degraded copy beside a tool: one that lacks a needed argument, or is marked inferior."""
 
-    max: Annotated[int, Meta(ge=1)] | None = 2
-    swap_rate: _Rate = 0.6
-    phrases: _Phrases | None = None
-    harmless_phrases: _Phrases | None = None
-    balanced: bool = True
-    called_rate: _Rate = 1.0
-    uncalled_rate: _Rate = 1.0
+    max: Annotated[Annotated[int, Meta(ge=1)] | None, Meta(description="The most twins, or `null`.")] = 2
+    swap_rate: Annotated[_Rate, Meta(description="The chance of trying a swap, not a mark.")] = 0.6
+    phrases: Annotated[_Phrases | None, Meta(description="Your own damning sentences.")] = None
+    harmless_phrases: Annotated[_Phrases | None, Meta(description="Your own harmless ones.")] = None
+    balanced: Annotated[bool, Meta(description="`false` makes the paper's twins.")] = True
+    called_rate: Annotated[_Rate, Meta(description="How often the called tools get twins first.")] = 1.0
+    uncalled_rate: Annotated[_Rate, Meta(description="How often uncalled tools get twins too.")] = 1.0
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         rng, uses, request = context.rng, _uses(sample), request_stems(sample)

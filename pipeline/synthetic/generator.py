@@ -17,12 +17,12 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class Synthetic(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    samples: Count = 1000
-    domains: tuple[str, ...] = ()  # of the built-in ones; none means all
-    parallel: Share = 0.15  # the share of samples with two calls
-    no_call: Share = 0.15  # the share that no offered tool fits; the rest have one call
-    min_tools: Count = 2  # offered in a sample, where that many can be
-    max_tools: Count = 4
+    samples: Annotated[Count, Meta(description="How many to make.")] = 1000
+    domains: Annotated[tuple[str, ...], Meta(description="The built-in ones to use, if not all.")] = ()
+    parallel: Annotated[Share, Meta(description="The share with two calls.")] = 0.15
+    no_call: Annotated[Share, Meta(description="The share that no offered tool fits.")] = 0.15
+    min_tools: Annotated[Count, Meta(description="The fewest tools to offer, where that many fit.")] = 2
+    max_tools: Annotated[Count, Meta(description="The most tools to offer.")] = 4
 
 
 class Generator:
