@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from cipr.pipeline import Dataset, build
+from cipr.pipeline.inspect.stored import SchemaChecker
 from cipr.pipeline.inspect.validate import check_dataset, find_faults
 from helpers import DEMO, ROOT, assistant, build_records, call, obj, record, text, tool, user
 
