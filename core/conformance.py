@@ -8,7 +8,6 @@ from typing import Any
 
 from .jsontext import Json
 from .schema import type_names
-from .sharing import memoized
 
 UNDECLARED = "an undeclared argument"
 MISSING = "a required argument missing"
@@ -26,35 +25,6 @@ _TYPES: dict[type, tuple[str, ...]] = {
     float: ("number",),
     type(None): ("null",),
 }
-
-
-def call_violations(arguments: Json, schema: Json) -> set[str]:
-    """The same as `violations`, and quick where the call is right."""
-    accepted, required = _plain_arguments(schema)
-    if required is None or not arguments.keys() >= required:
-        return violations(arguments, schema)
-    found = set()
-    for name, value in arguments.items():
-        if name not in accepted:
-            return violations(arguments, schema)
-        if type(value) not in accepted[name]:
-            found |= violations(value, schema["properties"][name])
-    return found
-
-
-@memoized
-def _plain_arguments(schema: Json) -> tuple[dict[str, tuple[type, ...]], set[str] | None]:
-    """For each argument, the types of which any value is right. And the required ones, if that is all."""
-    if schema.get("type") != "object" or not schema.keys().isdisjoint(("enum", *_COMBINING)):
-        return {}, None
-
-    def always_right(node: Any) -> tuple[type, ...]:
-        if not isinstance(node, dict) or not node.keys().isdisjoint(("enum", *_COMBINING)):
-            return ()
-        return tuple(kind for kind in (str, int, float, bool) if node.get("type") in _TYPES[kind])
-
-    accepted = {name: always_right(node) for name, node in schema.get("properties", {}).items()}
-    return accepted, set(schema.get("required", ()))
 
 
 def violations(value: Any, schema: Any) -> set[str]:

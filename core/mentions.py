@@ -39,7 +39,7 @@ class Names:
 
 def may_mention(text: str, names: Collection[str]) -> bool:
     """A quick test, which never says no wrongly."""
-    if len(names) > 2 and (stem := min(names)[:9]) == max(names)[:9] and stem not in text:
+    if len(names) > 1 and (stem := min(names)[:9]) == max(names)[:9] and stem not in text:
         return False  # labels begin alike
     if len(names) > _FEW:
         return bool(_looked_up(_index(names), text))

@@ -6,10 +6,11 @@ import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from .errors import CiprError, OverLimit
 from .jsontext import (
@@ -50,20 +51,10 @@ _SHAPES: dict[str, tuple[type, ...]] = {
     "items": (*_SCHEMA, list),
     "uniqueItems": (bool,),
 }
-_PLAIN = {
-    **{keyword: shapes for keyword, shapes in _SHAPES.items() if shapes in ((str,), _NUMBER, (int,))},
-    "type": (str,),
-    "properties": (dict,),
-    "required": (list,),
-    "enum": (list,),
-    "items": (dict,),
-    "additionalProperties": (bool,),
-    "default": (str, int, float, bool, list, dict, type(None)),
-}
-del _PLAIN["$ref"]
 _ROOT_KEYWORDS = {"type", "properties", "required", "$ref", "$schema", *_SHAPES}
 INLINED = "$refs inlined"
 _CONVERTED = "parameters converted to JSON Schema"
+_DEFINITIONS = ("$defs", "definitions")
 
 
 def json_schema(parameters: Json, notes: set[str]) -> Json:
@@ -83,7 +74,7 @@ def json_schema_of(text: bytes, depth: int, notes: set[str]) -> Json:
 
 
 def _converted(parameters: Json, notes: set[str]) -> Json:
-    if _is_plain(parameters, is_top=True):
+    if _is_plain(parameters):
         return parameters
     if _is_flat_map(parameters):
         if parameters:
@@ -108,20 +99,37 @@ def _converted(parameters: Json, notes: set[str]) -> Json:
     return schema
 
 
-def _is_plain(node: object, is_top: bool = False) -> bool:
-    """Whether it is standard as it stands and uses only the commonest keywords. Most schemas are."""
-    if not isinstance(node, dict) or not node.keys() <= _PLAIN.keys():
+class _Plain(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    """A schema that is standard as it stands, and uses only the commonest keywords."""
+
+    type: Literal["string", "integer", "number", "boolean", "array", "object", "null"]
+    properties: dict[str, "_Plain"] | UnsetType = UNSET
+    items: "_Plain | UnsetType" = UNSET
+    required: list[str] | UnsetType = UNSET
+    enum: list[Any] | UnsetType = UNSET
+    default: Any = None
+    additional_properties: bool = True
+    description: str = ""
+    title: str = ""
+    format: str = ""
+    pattern: str = ""
+    minimum: float = 0
+    maximum: float = 0
+    min_length: int = 0
+    max_length: int = 0
+    min_items: int = 0
+    max_items: int = 0
+
+    def __post_init__(self) -> None:
+        if self.required and len(set(self.required)) < len(self.required):
+            raise ValueError("a name is repeated")
+
+
+def _is_plain(parameters: Json) -> bool:
+    try:
+        return parameters.get("type") == "object" and bool(msgspec.convert(parameters, _Plain))
+    except msgspec.ValidationError:
         return False
-    for keyword, value in node.items():
-        if type(value) not in _PLAIN[keyword]:
-            return False
-    if node.get("type") not in (("object",) if is_top else _SPELLINGS):
-        return False
-    if (names := node.get("required")) and (set(map(type, names)) != {str} or len(set(names)) < len(names)):
-        return False
-    return all(map(_is_plain, node.get("properties", {}).values())) and (
-        "items" not in node or _is_plain(node["items"])
-    )
 
 
 def _is_flat_map(parameters: Json) -> bool:
@@ -139,13 +147,24 @@ def _is_flat_map(parameters: Json) -> bool:
 
 
 def _standard(node: Json, notes: set[str]) -> Json:
-    node = {key: value for key, value in node.items() if value is not None or key in ("default", "const")}
+    if None in node.values():
+        node = {key: value for key, value in node.items() if value is not None or key in ("default", "const")}
     if isinstance(node.get("items"), str):
         node["items"] = _parse_type(node["items"])
-    for keyword in [keyword for keyword in node if keyword in _SHAPES]:
-        if type(node[keyword]) not in _SHAPES[keyword] or (keyword.endswith("Of") and not node[keyword]):
+    for keyword, value in [*node.items()]:
+        if keyword in _SHAPES and (
+            type(value) not in _SHAPES[keyword] or (not value and keyword.endswith("Of"))
+        ):
             node[f"x-{keyword}"] = node.pop(keyword)  # invalid, but it may still tell the model something
             notes.add("an invalid schema keyword kept under `x-`")
+    if "properties" in node or "required" in node:
+        _check_members(node)
+    spelled = node.get("type")
+    return node if spelled is None or (type(spelled) is str and spelled in _SPELLINGS) else _retyped(node)
+
+
+def _check_members(node: Json) -> None:
+    """And drop the repeats from `required`."""
     for keyword, kind in (("properties", dict), ("required", list)):
         if not isinstance(node.get(keyword, kind()), kind):
             raise wrong_kind(node[keyword], kind, f"`{keyword}`")
@@ -155,15 +174,14 @@ def _standard(node: Json, notes: set[str]) -> Json:
     if "required" in node:
         names = (expect(name, str, "each name in `required`") for name in node["required"])
         node["required"] = list(dict.fromkeys(names))
-    return _with_standard_type(node) if "type" in node else node
 
 
 def _gather_required(node: Json) -> Json:
     """List the arguments that say `required: true` of themselves. The node's own flag was its parent's."""
     if isinstance(node.get("required"), bool):
         del node["required"]
-    properties, listed = node.get("properties"), node.get("required") or []
-    if isinstance(properties, dict) and isinstance(listed, list):
+    properties = node.get("properties")
+    if isinstance(properties, dict) and isinstance(listed := node.get("required") or [], list):
         flagged = [
             name
             for name, child in properties.items()
@@ -174,7 +192,7 @@ def _gather_required(node: Json) -> Json:
     return node
 
 
-def _with_standard_type(node: Json) -> Json:
+def _retyped(node: Json) -> Json:
     spelled = node["type"]
     if isinstance(spelled, list):
         parsed = _union([_parse_type(expect(kind, str, "each `type`")) for kind in spelled])
@@ -230,7 +248,7 @@ def _union(members: list[Json]) -> Json:
     return {"anyOf": members}
 
 
-_DEFINITIONS = ("$defs", "definitions")
+# References. Inlining them gives every argument a path of its own.
 
 
 def inline_refs(root: Json) -> Json:
@@ -342,11 +360,8 @@ class _Inliner:
         return self._names[ref]
 
 
-Successors = Callable[[str], Iterable[str]]
-
-
-def on_cycles(starts: Iterable[str], successors: Successors) -> set[str]:
-    """The nodes within reach of `starts` that lead back to themselves, by Kosaraju's algorithm."""
+def on_cycles(starts: Iterable[str], successors: Callable[[str], Iterable[str]]) -> set[str]:
+    """The nodes within reach of `starts` that lead back to themselves, by Kosaraju's algorithm: no recursion."""
     finished, predecessors = _explore(starts, successors)
     found: set[str] = set()
     placed: set[str] = set()
@@ -364,7 +379,9 @@ def on_cycles(starts: Iterable[str], successors: Successors) -> set[str]:
     return found
 
 
-def _explore(starts: Iterable[str], successors: Successors) -> tuple[list[str], dict[str, set[str]]]:
+def _explore(
+    starts: Iterable[str], successors: Callable[[str], Iterable[str]]
+) -> tuple[list[str], dict[str, set[str]]]:
     """The nodes in the order in which a depth-first search finishes them, and what leads to each."""
     finished = []
     predecessors: dict[str, set[str]] = {}

@@ -12,8 +12,6 @@ from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, 
 from .schema import declared, from_pointer, outline, to_pointer
 from .sharing import memoized
 
-_ALIGNMENTS_KEPT = 12
-
 
 class AlignedArgument(TypedDict):
     original: str | None
@@ -48,7 +46,7 @@ class Pair(Record, frozen=True):
                     "perturbed": tool.name,
                     "canonical_index": index,
                     "role": origin.role,
-                    "arguments": align_arguments(model, tool),
+                    "arguments": _align_arguments(model, tool),
                 }
             )
         return entries
@@ -76,32 +74,28 @@ class Pair(Record, frozen=True):
         return cls(canonical, _read_side(row, "perturbed_", [_origin(e, canonical=False) for e in entries]))
 
 
-def align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
-    """In the canonical order, then those that only one side has. Rows share the list."""
+def _align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
+    """In the canonical order, then those that only one side has. Rows may share the list."""
     paths, sources = outline(tool.parameters).paths, tool.origin.arguments
-    known = _alignments(model.parameters, model.origin.arguments) if model else {}
-    # The objects are kept beside the list, or another could come to have their ids.
-    if (key := (id(paths), id(sources))) in known:
-        return known[key][0]
-
-    now = {source: path for path, source in sources.items() if path in paths}
-    origins = model.origin.arguments if model else {}
-    theirs = [
-        (origins[path], path) for path in (declared(model.parameters) if model else ()) if path in origins
-    ]
-    kept = [(source, path, now[source]) for source, path in theirs if source in now]
-    added = [(sources.get(path), None, path) for path in sorted(paths - {path for _, _, path in kept})]
-    lost = [(source, path, None) for source, path in theirs if source not in now]
-    entries = [_entry(*each) for each in (*kept, *added, *lost)]
-    if len(known) > _ALIGNMENTS_KEPT:
-        known.clear()
-    known[key] = entries, paths, sources
-    return entries
+    if model is None:
+        return [_entry(sources.get(path), None, path) for path in sorted(paths)]
+    return _joined(model.parameters, model.origin.arguments, paths, sources)
 
 
 @memoized
-def _alignments(schema: Json, sources: object) -> dict[object, tuple[list[AlignedArgument], object, object]]:
-    return {}
+def _joined(
+    canonical: Json,
+    origins: dict[ArgumentPath, ArgumentPath],
+    paths: frozenset[ArgumentPath],
+    sources: dict[ArgumentPath, ArgumentPath],
+) -> list[AlignedArgument]:
+    now = {source: path for path, source in sources.items() if path in paths}
+    kept, lost, added = list[AlignedArgument](), list[AlignedArgument](), set(paths)
+    for path in declared(canonical):
+        if source := origins.get(path):
+            added.discard(new := now.get(source))
+            (kept if new else lost).append(_entry(source, path, new))
+    return kept + [_entry(sources.get(path), None, path) for path in sorted(added)] + lost
 
 
 def _entry(

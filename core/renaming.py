@@ -1,17 +1,22 @@
 """Renaming tools and arguments, with everything that refers to them."""
 
 import functools
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from .jsontext import Json
 from .mentions import Names, may_mention, replace_mentions, unambiguous
-from .records import Answers, ArgumentPath, Call, Message, Origin, Sample, Tool
-from .schema import ArgumentRenaming, NameClash, has_only_properties, outline, rewrite
+from .records import Answers, ArgumentPath, Call, Message, Sample, Tool
+from .schema import ArgumentRenaming, NameClash, outline, rewrite
 from .sharing import memoized, shared_like
 
-TOOL, ARGUMENT = "function", "arg"
+Place = Literal["system", "user", "assistant", "reasoning", "results", "descriptions"]
+PLACES: tuple[Place, ...] = get_args(Place)
+Labels = Mapping[ArgumentPath, str]  # new names for a tool's arguments, by their present paths
+
+TOOL, ARGUMENT = "function", "arg"  # the stems of the neutral labels
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -30,12 +35,6 @@ def is_label(stem: str, name: str) -> bool:
     return bool(re.fullmatch(rf"{stem}_\d\d+", name))
 
 
-Place = Literal["system", "user", "assistant", "reasoning", "results", "descriptions"]
-PLACES: tuple[Place, ...] = get_args(Place)
-
-Labels = Mapping[ArgumentPath, str]
-
-
 def rename(
     sample: Sample,
     names: Sequence[str],
@@ -47,16 +46,11 @@ def rename(
     Schemas, calls, answers, results and the alignment follow, and so does text in the `mentions` places.
     """
     renamer = _Renamer(sample, names, mentions)
-    if arguments or renamer.tool_names:
-        tools = [
-            renamer.tool(*each)
-            for each in zip(sample.tools, names, arguments or [{}] * len(names), strict=True)
-        ]
-    else:
-        tools = [tool.replace(name=name) for tool, name in zip(sample.tools, names, strict=True)]
+    tools = zip(sample.tools, names, arguments or [{}] * len(names), strict=True)
+    renamed = tuple(itertools.starmap(renamer.tool, tools))  # first, since calls follow their tools
     return Sample(
-        tuple([renamer.message(message) for message in sample.messages]),
-        tuple(tools),
+        tuple(map(renamer.message, sample.messages)),
+        renamed,
         sample.answers and renamer.answers(sample.answers),
         sample.meta,
         sample.notes,
@@ -74,45 +68,36 @@ def with_real_names(sample: Sample) -> Sample:
     return sample if is_real else rename(sample, names, arguments)
 
 
-class Relabelled(NamedTuple):
-    """A schema under new argument names."""
+class _Arguments(NamedTuple):
+    """A tool's arguments under their new names."""
 
     renaming: ArgumentRenaming
-    words: list[tuple[str, str]]  # as text would have them
+    words: list[tuple[str, str]]  # old and new, as text would have them
     table: Names
     parameters: Json
     sources: dict[ArgumentPath, ArgumentPath]
 
 
 @memoized
-def relabelled(
+def _renamed_arguments(
     schema: Json, labels: Labels, sources: dict[ArgumentPath, ArgumentPath], in_descriptions: bool
-) -> Relabelled:
+) -> _Arguments:
     # Values never change, so text that spells one must not change either.
     values, renaming = outline(schema).values, ArgumentRenaming(labels)
     words = [(path[-1], label) for path, label in labels.items() if path[-1] not in values]
     table = Names(unambiguous(words))
-    tables = [table] if in_descriptions else []
-    parameters = _rewritten(schema, renaming, *tables) if labels else schema
-    return Relabelled(
-        renaming, words, table, parameters, {renaming.path(p): was for p, was in sources.items()}
-    )
+    parameters = renaming.schema(_redescribed(schema, table) if in_descriptions else schema)
+    return _Arguments(renaming, words, table, parameters, {renaming.path(p): s for p, s in sources.items()})
 
 
-def _rewritten(schema: Json, renaming: ArgumentRenaming, *tables: Names) -> Json:
-    known = outline(schema)
-    tables = tables if any(table.spelled_in(known.text) for table in tables) else ()
-    if known.is_flat and not tables and not known.fixed and has_only_properties(schema):
-        # Only the top changes, so the arguments' own schemas need no copies and no second walk.
-        paths = frozenset(map(renaming.path, known.paths))
-        return shared_like(schema, renaming.node(schema.copy(), ()), known.replace(paths=paths))
-
-    def visit(node: Json, path: ArgumentPath | None) -> Json:
-        if tables and "description" in node:
+def _redescribed(schema: Json, *tables: Names) -> Json:
+    def visit(node: Json, _: ArgumentPath | None) -> Json:
+        if "description" in node:
             node["description"] = replace_mentions(node["description"], *tables)
-        return renaming.node(node, path)
+        return node
 
-    return shared_like(schema, rewrite(schema, visit))
+    text = outline(schema).text
+    return shared_like(schema, rewrite(schema, visit)) if any(t.spelled_in(text) for t in tables) else schema
 
 
 class _Renamer:
@@ -121,22 +106,20 @@ class _Renamer:
     def __init__(self, sample: Sample, names: Sequence[str], places: Collection[Place]) -> None:
         self.sample, self.names, self.places = sample, names, places
         self.targets: dict[int | None, str] = {}
-        self.arguments: dict[int | None, Relabelled] = {}
+        self.arguments: dict[int | None, _Arguments] = {}
+        self._by_old_name: dict[str, str] = {}
+        self._called: dict[str, Call] = {}
+        self._all_arguments: Names | None = None
+        self.tool_names = None  # unless some text may mention one
         changed, texts = [], list[str]()
         for tool, name in zip(sample.tools, names, strict=True):
-            if tool.origin.role == "same":
-                self.targets[tool.origin.position] = name
             if name != tool.name:
                 changed.append(tool.name)
             texts += tool.description, outline(tool.parameters).text
         for message in sample.messages:
             texts += message.content, message.reasoning
-        self._by_old_name: dict[str, str] = {}
-        self._called: dict[str, Call] = {}
-        self._all_arguments: Names | None = None
-        self.tool_names = None
         if may_mention("\n".join(texts), changed):
-            self.values = frozenset().union(*(outline(tool.parameters).values for tool in sample.tools))
+            self.values = frozenset().union(*[outline(tool.parameters).values for tool in sample.tools])
             self.tool_names = self._table(self._new_names())
 
     def _new_names(self) -> dict[str, str]:
@@ -154,20 +137,26 @@ class _Renamer:
 
     def tool(self, tool: Tool, name: str, labels: Labels) -> Tool:
         origin, description, in_descriptions = tool.origin, tool.description, "descriptions" in self.places
-        new = relabelled(tool.parameters, labels, origin.arguments, in_descriptions)
+        if origin.role == "same":
+            self.targets[origin.position] = name
+        mentioned = self.tool_names if in_descriptions else None
+        if not (
+            labels or (mentioned and mentioned.spelled_in(f"{description}\n{outline(tool.parameters).text}"))
+        ):
+            return Tool(name, description, tool.parameters, origin)
+
+        new = _renamed_arguments(tool.parameters, labels, origin.arguments, in_descriptions)
         parameters = new.parameters
         if origin.role == "same":
             self.arguments[origin.position] = new
-        if in_descriptions and self.tool_names:
-            tables = self._table({tool.name: name}), new.table, self.tool_names
+        if mentioned:
+            tables = self._table({tool.name: name}), new.table, mentioned
             description = replace_mentions(description, *tables)
-            if self.tool_names.spelled_in(outline(tool.parameters).text):
-                parameters = _rewritten(tool.parameters, new.renaming, *tables)
-        elif in_descriptions and new.table.spelled_in(description):
+            if mentioned.spelled_in(outline(tool.parameters).text):
+                parameters = new.renaming.schema(_redescribed(tool.parameters, *tables))
+        elif in_descriptions:
             description = replace_mentions(description, new.table)
-        return Tool(
-            name, description, parameters, Origin(origin.role, origin.position, origin.name, new.sources)
-        )
+        return Tool(name, description, parameters, origin.replace(arguments=new.sources))
 
     def call(self, call: Call) -> Call:
         if call.target is None:
@@ -177,8 +166,7 @@ class _Renamer:
         return Call(self.targets[call.target], arguments, call.id, call.target)
 
     def message(self, message: Message) -> Message:
-        place: Place = "results" if message.role == "tool" else message.role
-        if self.tool_names and place in self.places:
+        if self.tool_names and ("results" if message.role == "tool" else message.role) in self.places:
             message = message.replace(content=replace_mentions(message.content, self.tool_names))
         if message.reasoning and "reasoning" in self.places:
             message = message.replace(reasoning=self._reasoning(message))
@@ -186,7 +174,7 @@ class _Renamer:
             for call in message.calls:
                 if call.target is None and call.name in self.names:
                     raise NameClash(f"the undeclared tool {call.name!r} would be mistaken for a renamed one")
-            message = message.replace(calls=tuple([self.call(call) for call in message.calls]))
+            message = message.replace(calls=tuple(map(self.call, message.calls)))
         if message.name and message.role == "tool":
             message = message.replace(name=self._result_name(message.name, message.call_id))
         return message
@@ -195,7 +183,7 @@ class _Renamer:
         tables = [self.tool_names] if self.tool_names else []
         if self.arguments:
             self._all_arguments = self._all_arguments or _words_of(self.arguments.values())
-            called = [self.arguments[call.target] for call in message.calls if call.target is not None]
+            called = [self.arguments[call.target] for call in message.calls if call.target in self.arguments]
             tables += _words_of(called), self._all_arguments
         return replace_mentions(message.reasoning, *tables)
 
@@ -213,5 +201,5 @@ class _Renamer:
         )
 
 
-def _words_of(tools: Collection[Relabelled]) -> Names:
+def _words_of(tools: Collection[_Arguments]) -> Names:
     return Names(unambiguous(word for tool in tools for word in tool.words))

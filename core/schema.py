@@ -4,13 +4,13 @@ Keywords are told from argument names by where they stand, so arguments may be c
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .errors import CiprError
 from .jsontext import Json
 from .records import ArgumentPath, Record
-from .sharing import Shared
+from .sharing import Shared, shared_like
 
 # Subschemas that describe the same value, or its elements, and so share its path.
 _SAME_PATH = frozenset(
@@ -27,7 +27,7 @@ _MAPS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 )
 
-_NOTABLE = frozenset({"properties", "required", "const", "default", "enum", "$ref"})
+_NOTABLE = frozenset({"properties", "required", "const", "default", "enum", "$ref", "title"})
 _NAME_LISTS = frozenset({"required", "optional", "propertyOrdering"})
 _NAME_MAPS = frozenset({"properties", "dependentSchemas", "dependentRequired", "dependencies"})
 _VALUES = frozenset({"default", "example", "examples"})
@@ -42,34 +42,30 @@ class NameClash(CiprError):
     """A new name is one that the data already uses without declaring it."""
 
 
-def _below(path: ArgumentPath | None, keyword: str, key: str | None = None) -> ArgumentPath | None:
-    if path is None or keyword in _NO_PATH:
-        return None
-    return (*path, key) if keyword == "properties" and key is not None else path
-
-
-def walk(schema: Any) -> Iterator[tuple[Json, ArgumentPath | None]]:
+def walk(schema: Any) -> list[tuple[Json, ArgumentPath | None]]:
     """Every subschema with its path, parents first."""
     found: list[tuple[Json, ArgumentPath | None]] = []
     if isinstance(schema, dict):
         _gather(schema, (), found)
-    return iter(found)
+    return found
 
 
 def _gather(node: Json, path: ArgumentPath | None, found: list[tuple[Json, ArgumentPath | None]]) -> None:
     found.append((node, path))
-    if _NESTING.isdisjoint(node):
-        return
-    for keyword in filter(_NESTING.__contains__, node):
-        value = node[keyword]
-        if keyword in _MAPS and isinstance(value, dict):
+    for keyword in node:
+        if keyword not in _NESTING:
+            continue
+        value, below = node[keyword], None if keyword in _NO_PATH else path
+        if keyword == "properties" and below is not None and isinstance(value, dict):
             for key, child in value.items():
                 if isinstance(child, dict):
-                    _gather(child, _below(path, keyword, key), found)
-        else:
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, dict):
-                    _gather(child, _below(path, keyword), found)
+                    _gather(child, (*below, key), found)
+            continue
+        if keyword in _MAPS and isinstance(value, dict):
+            value = [*value.values()]
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, dict):
+                _gather(child, below, found)
 
 
 def rewrite(schema: Any, visit: Visitor, before: Callable[[Json], Json] | None = None) -> Any:
@@ -83,16 +79,18 @@ def _rebuilt(
     if not isinstance(old, dict):
         return old
     node = before(old.copy()) if before else old.copy()
-    for keyword in () if _NESTING.isdisjoint(node) else filter(_NESTING.__contains__, node):
-        value = node[keyword]
-        if keyword in _MAPS and isinstance(value, dict):
-            node[keyword] = {
-                k: _rebuilt(v, _below(path, keyword, k), visit, before) for k, v in value.items()
-            }
+    for keyword in node:
+        if keyword not in _NESTING:
+            continue
+        value, below = node[keyword], None if keyword in _NO_PATH else path
+        if keyword == "properties" and below is not None and isinstance(value, dict):
+            node[keyword] = {k: _rebuilt(v, (*below, k), visit, before) for k, v in value.items()}
+        elif keyword in _MAPS and isinstance(value, dict):
+            node[keyword] = {k: _rebuilt(v, below, visit, before) for k, v in value.items()}
         elif isinstance(value, list):
-            node[keyword] = [_rebuilt(child, _below(path, keyword), visit, before) for child in value]
+            node[keyword] = [_rebuilt(child, below, visit, before) for child in value]
         else:
-            node[keyword] = _rebuilt(value, _below(path, keyword), visit, before)
+            node[keyword] = _rebuilt(value, below, visit, before)
     return visit(node, path)
 
 
@@ -124,30 +122,29 @@ def _outline(schema: Json) -> Outline:
             texts.append(text)
             if text.strip():
                 described.add(path)
-        has_titles = has_titles or "title" in node
         if _NOTABLE.isdisjoint(node):
             continue
-        members = [node.get("const"), *node.get("enum", ())]
-        values += node.get("default"), *members
-        if "$ref" in node or dict in map(type, members):
-            fixed.add(path)
-        if names := [*node.get("properties", ()), *node.get("required", ())]:
-            is_flat = is_flat and node is schema
-            paths.update([(*path, name) for name in names] if path is not None else ())
+        has_titles = has_titles or "title" in node
+        if "default" in node:
+            values.append(node["default"])
+        if "enum" in node or "const" in node or "$ref" in node:
+            values += (members := [node.get("const"), *node.get("enum", ())])
+            if "$ref" in node or dict in map(type, members):
+                fixed.add(path)
+        if "properties" in node or "required" in node:
+            for name in {*node.get("properties", ()), *node.get("required", ())}:
+                is_flat = is_flat and node is schema
+                if path is not None:
+                    paths.add((*path, name))
     strings = frozenset([value for value in values if isinstance(value, str)])
     is_flat = is_flat and len(paths) == len(schema.get("properties", ()))
     is_documented = described >= paths and not has_titles
     return Outline(frozenset(paths), strings, "\n".join(texts), is_documented, is_flat, frozenset(fixed))
 
 
-def has_only_properties(schema: Json) -> bool:
-    """Whether no other subschema describes the same object."""
-    return _SAME_PATH.isdisjoint(schema)
-
-
 def declared(schema: Json) -> list[ArgumentPath]:
     """Each argument at any depth, once, in order. A name in `required` alone counts."""
-    if type(schema) is Shared and outline(schema).is_flat:
+    if type(schema) is Shared and outline(schema).is_flat:  # which spares a walk
         return [(name,) for name in schema.get("properties", ())]
     paths = (
         (*path, name)
@@ -215,9 +212,15 @@ class ArgumentRenaming:
             return [self.value(child, path) for child in value]
         return value
 
-    def node(self, node: Json, path: ArgumentPath | None) -> Json:
-        """A visitor for `rewrite`."""
-        if path is None or not self.names or _NAMING.isdisjoint(node):
+    def schema(self, schema: Json) -> Json:
+        if not self.names:
+            return schema
+        if not _SAME_PATH.isdisjoint(schema) or max(map(len, self.names)) > 1:
+            return shared_like(schema, rewrite(schema, self._node))
+        return shared_like(schema, self._node(schema.copy(), ()))  # only the top changes
+
+    def _node(self, node: Json, path: ArgumentPath | None) -> Json:
+        if path is None or _NAMING.isdisjoint(node):
             return node
 
         def listed(names: Any) -> Any:

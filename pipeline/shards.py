@@ -21,7 +21,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps
 from ..core.linking import anchor
 from ..core.pairs import Pair
-from ..core.records import Sample
+from ..core.records import Sample, Tool
 from ..core.schema import NameClash
 from ..core.sharing import Pool, shared, sharing
 from ..support.memory import few_collections
@@ -76,14 +76,13 @@ class PairBuilder:
     """Keep one for all the records of a plan: it works on a schema once, however often it recurs."""
 
     def __init__(self, plan: Plan) -> None:
-        self.manifest, self._donors = plan.manifest, plan.donors
+        self.manifest, self._pool, rng = plan.manifest, Pool(), random.Random()
         self._options = list(dict.fromkeys(p.canonicalize for p in self.manifest.perturbations.values()))
-        self._pool, self._rng = Pool(), random.Random()
-        # Every record offers its catalog's tools, and they reach a worker as plain dicts.
-        self._readers = [
-            each.replace(catalog=tuple(t.replace(parameters=shared(t.parameters)) for t in each.catalog))
-            for each in plan.readings
-        ]
+        self._readers = [reader.replace(catalog=_shared(reader.catalog)) for reader in plan.readings]
+        self._contexts = defaultdict(
+            lambda: Context(rng),
+            {split: Context(rng, _shared(tools)) for split, tools in plan.donors.items()},
+        )
 
     def build(
         self,
@@ -104,12 +103,15 @@ class PairBuilder:
                     tally.rejects.append(place | {"reason": str(reason)})
                     continue
                 tally.samples += 1
-                tally.notes.update({note for side in sides.values() for note in side.notes})
-                tally.skipped_in_prepare.update(item.skipped)
+                for note in frozenset[str]().union(*[side.notes for side in sides.values()]):
+                    tally.notes[note] += 1
+                for step in item.skipped:
+                    tally.skipped_in_prepare[step] += 1
                 for name in perturbations or self.manifest.perturbations:
                     buffer = buffers[name, item.split]
                     for row in self._rows(item, sides[self.manifest.perturbations[name].canonicalize], name):
-                        tally.skipped_steps[name].update(row["skipped"])
+                        for step in row["skipped"]:
+                            tally.skipped_steps[name][step] += 1
                         if buffer.add(row):
                             emit(Batch(name, item.split, buffer.take()))
             for key, buffer in buffers.items():
@@ -157,12 +159,17 @@ class PairBuilder:
         """Apply a perturbation's steps, or with no name those of `prepare`."""
         steps = self.manifest.prepare if name is None else self.manifest.perturbations[name].steps
         key = f"{self.manifest.seed} {name or ''} {variant} {item.id}"
-        self._rng.seed(xxhash.xxh3_64_intdigest(key.encode()))
+        context = self._contexts[item.split]
+        context.rng.seed(xxhash.xxh3_64_intdigest(key.encode()))
         try:
-            context = Context(self._rng, self._donors.get(item.split, ()))
             return perturb(sample, steps, context, aligned=name is not None)
         except CiprError as error:
             raise _placed(error, item.reader, item.number) from error
+
+
+def _shared(tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+    """Many records offer these tools, whose schemas reach a worker as plain dicts."""
+    return tuple(tool.replace(parameters=shared(tool.parameters)) for tool in tools)
 
 
 def _placed(error: CiprError, reader: FileReader, number: int) -> CiprError:

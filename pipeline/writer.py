@@ -1,7 +1,7 @@
 """Rows to Arrow batches, and batches to a Parquet shard."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from operator import itemgetter
@@ -26,10 +26,6 @@ _REPEATING = [
     *(f"alignment.list.element.{field}" for field in (*_NAMES, "canonical_index", "role")),
     *(f"alignment.list.element.arguments.list.element.{field}" for field in _NAMES),
 ]
-_ALIGNED_TOOL = SCHEMA.field("alignment").type.value_type
-_ARGUMENTS = _ALIGNED_TOOL.field("arguments").type
-_SIDES = itemgetter(*(field.name for field in _ARGUMENTS.value_type))
-_LISTS_KEPT = 20_000
 
 
 class RowBuffer:
@@ -50,67 +46,35 @@ class RowBuffer:
 
     def take(self) -> pa.RecordBatch:
         rows, self._rows, self._size = self._rows, [], 0
-        return Columns().batch(rows)
+        return pa.RecordBatch.from_arrays(_columns(rows, list(SCHEMA)), schema=SCHEMA)
 
 
-class Columns:
-    """Rows share the lists that align their arguments, so each is turned into numbers once."""
+def _columns(items: Sequence[Json], fields: list[pa.Field]) -> list[pa.Array]:
+    """Through flat buffers, since `pyarrow.array` would import pandas in each worker."""
+    return [_array([*map(itemgetter(field.name), items)], field.type) for field in fields]
 
-    def __init__(self) -> None:
-        self._forget()
 
-    def batch(self, rows: Sequence[Json]) -> pa.RecordBatch:
-        return pa.RecordBatch.from_arrays(self._fields(rows, SCHEMA), schema=SCHEMA)
-
-    def _forget(self) -> None:
-        self._numbered: dict[int, bytes] = {}  # by the id of the list
-        self._lists: list[object] = []  # held, or another could come to have the same id
-        self._pointers: dict[str | None, int] = {}
-        self._vocabulary = _strings([])
-
-    def _fields(self, items: Sequence[Json], fields: Iterable[pa.Field]) -> list[pa.Array]:
-        fields = list(fields)
-        columns = [*zip(*map(itemgetter(*(field.name for field in fields)), items), strict=True)]
-        return [*map(self._array, columns or [()] * len(fields), (field.type for field in fields))]
-
-    def _array(self, values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-        if kind == pa.string():
-            return _strings(values)
-        if kind == pa.int32():
-            numbers = array("i", [value or 0 for value in values])
-            return pa.Array.from_buffers(kind, len(values), [_validity(values), pa.py_buffer(numbers)])
-        if pa.types.is_struct(kind):
-            return pa.StructArray.from_arrays(self._fields(values, kind), fields=list(kind))
-        items = (
-            self._arguments(values) if kind == _ARGUMENTS else self._array([*chain(*values)], kind.value_type)
-        )
-        return pa.Array.from_buffers(kind, len(values), [None, _offsets(values)], children=[items])
-
-    def _arguments(self, lists: Sequence[list[Json]]) -> pa.Array:
-        if len(self._lists) > _LISTS_KEPT:
-            self._forget()
-        known, pointers = self._numbered, self._pointers
-        for entries in [entries for entries in lists if id(entries) not in known]:
-            paths = chain.from_iterable(map(_SIDES, entries))
-            known[id(entries)] = array("i", [pointers.setdefault(p, len(pointers)) for p in paths]).tobytes()
-            self._lists.append(entries)
-        if len(pointers) > len(self._vocabulary):
-            new = _strings([*pointers][len(self._vocabulary) :])
-            self._vocabulary = pa.concat_arrays([self._vocabulary, new])
-        numbers = np.frombuffer(b"".join(map(known.__getitem__, map(id, lists))), np.int32).reshape(-1, 3)
-        sides = (pa.Array.from_buffers(pa.int32(), len(n), [None, pa.py_buffer(n.copy())]) for n in numbers.T)
-        return pa.StructArray.from_arrays(
-            [*map(self._vocabulary.take, sides)], fields=list(_ARGUMENTS.value_type)
-        )
+def _array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    if kind == pa.string():
+        return _strings(values)
+    if kind == pa.int32():
+        numbers = array("i", [value or 0 for value in values])
+        return pa.Array.from_buffers(kind, len(values), [_validity(values), pa.py_buffer(numbers)])
+    if pa.types.is_struct(kind):
+        return pa.StructArray.from_arrays(_columns(values, list(kind)), fields=list(kind))
+    items = _array([*chain.from_iterable(values)], kind.value_type)
+    return pa.Array.from_buffers(kind, len(values), [None, _offsets(values)], children=[items])
 
 
 def _strings(values: Sequence[str | None]) -> pa.Array:
     validity = _validity(values)
     texts: Any = [value or "" for value in values] if validity else values
-    encoded = [*map(str.encode, texts)]
-    return pa.Array.from_buffers(
-        pa.string(), len(values), [validity, _offsets(encoded), pa.py_buffer(b"".join(encoded))]
-    )
+    if all(map(str.isascii, texts)):  # then characters are bytes, and one call encodes the column
+        offsets, data = _offsets(texts), "".join(texts).encode()
+    else:
+        encoded = [*map(str.encode, texts)]
+        offsets, data = _offsets(encoded), b"".join(encoded)
+    return pa.Array.from_buffers(pa.string(), len(values), [validity, offsets, pa.py_buffer(data)])
 
 
 def _offsets(values: Sequence[Any]) -> pa.Buffer:

@@ -3,17 +3,22 @@
 from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from ..core.jsontext import Json
 from ..core.records import ArgumentPath, Sample, Tool
 from ..core.renaming import ARGUMENT, PLACES, TOOL, Place, in_order, rename
 from ..core.schema import outline, renamable, rewrite, walk
 from ..core.sharing import memoized, shared_like
+from .step import Context, Step
 from .words import as_words
 
+# What schema generators append to a tool's name to title its parameters.
+_TITLE_ENDINGS = ("", "arguments", "args", "input", "parameters", "params", "schema")
+_DESCRIBED = "a missing description written from the name"
 
-class Canonicalize(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+
+class Canonicalize(Step, frozen=True, kw_only=True):
     """Replace meaningful names with neutral labels. It involves no chance, so a server can repeat it."""
 
     arguments: Annotated[bool, Meta(description="Label arguments too.")] = False
@@ -23,36 +28,22 @@ class Canonicalize(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["distinct", "share"], Meta(description="`share` gives tools of one name one label.")
     ] = "distinct"
 
-    def apply(self, sample: Sample) -> Sample:
+    def apply(self, sample: Sample, context: Context | None = None) -> Sample:
         tools, labels = [], []
         notes: set[str] = set()
         for tool in sample.tools:
-            name = tool.name if "title" in tool.parameters else ""  # only then can it matter
-            parameters, own, found = prepared(tool.parameters, name, self.arguments, self.describe)
-            notes |= found
-            labels.append(own)
-            tool = with_a_description(tool, notes) if self.describe else tool
-            tools.append(tool.replace(parameters=parameters))
+            labels.append(_argument_labels(tool.parameters) if self.arguments else {})
+            tools.append(ready_for_new_names(tool, labels[-1], notes, self.describe))
         if self.same_name == "share":
             keys = dict.fromkeys(tool.name for tool in tools)
             numbered = dict(zip(keys, in_order(TOOL, len(keys)), strict=True))
             names: Sequence[str] = [numbered[tool.name] for tool in tools]
         else:
             names = in_order(TOOL, len(tools))
-        return rename(
-            sample.replace(tools=tuple(tools), notes=sample.notes | notes), names, labels, self.mentions
-        )
+        return rename(sample.replace(tools=tuple(tools)).noting(*notes), names, labels, self.mentions)
 
 
 @memoized
-def prepared(
-    schema: Json, tool: str, arguments: bool, describe: bool
-) -> tuple[Json, dict[ArgumentPath, str], set[str]]:
-    """The schema that is to be renamed, its labels, and what had to change first."""
-    labels, notes = _argument_labels(schema) if arguments else {}, set[str]()
-    return ready_schema(schema, tool, labels, notes, describe), labels, notes
-
-
 def _argument_labels(schema: Json) -> dict[ArgumentPath, str]:
     siblings: dict[ArgumentPath, list[ArgumentPath]] = {}
     for path in renamable(schema):
@@ -63,30 +54,25 @@ def _argument_labels(schema: Json) -> dict[ArgumentPath, str]:
     return labels
 
 
-# What schema generators append to a tool's name to title its parameters.
-_TITLE_ENDINGS = ("", "arguments", "args", "input", "parameters", "params", "schema")
-_DESCRIBED = "a missing description written from the name"
-
-
 def ready_for_new_names(tool: Tool, paths: Collection[ArgumentPath], notes: set[str], describe: bool) -> Tool:
     """Drop the titles that would betray a name, and describe what would mean nothing without one."""
-    parameters = ready_schema(tool.parameters, tool.name, paths, notes, describe)
-    return (with_a_description(tool, notes) if describe else tool).replace(parameters=parameters)
+    if not outline(tool.parameters).is_documented:
+        name = tool.name if "title" in tool.parameters else ""  # tools of any name may share the rest
+        parameters, changes = _ready_schema(tool.parameters, name, paths, describe)
+        tool = tool.replace(parameters=parameters)
+        notes |= changes
+    if describe and not tool.description.strip():
+        tool = tool.replace(description=as_words(tool.name))
+        notes.add(_DESCRIBED)
+    return tool
 
 
-def with_a_description(tool: Tool, notes: set[str]) -> Tool:
-    if tool.description.strip():
-        return tool
-    notes.add(_DESCRIBED)
-    return tool.replace(description=as_words(tool.name))
-
-
-def ready_schema(
-    schema: Json, tool: str, paths: Collection[ArgumentPath], notes: set[str], describe: bool
-) -> Json:
-    if outline(schema).is_documented:
-        return schema
-    nodes = list(walk(schema))
+@memoized
+def _ready_schema(
+    schema: Json, tool: str, paths: Collection[ArgumentPath], describe: bool
+) -> tuple[Json, set[str]]:
+    """With notes on what had to change."""
+    nodes, notes = walk(schema), set[str]()
     described = {path for node, path in nodes if node.get("description", "").strip()}
     only_required = set(paths) - {path for _, path in nodes}
 
@@ -110,7 +96,7 @@ def ready_schema(
                 }
         return node
 
-    return shared_like(schema, rewrite(schema, visit))
+    return shared_like(schema, rewrite(schema, visit)), notes
 
 
 def _spells(title: str, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Tools that are offered beside the right ones, and are of no use."""
 
 import itertools
+import math
 import random
 from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Literal
@@ -10,13 +11,14 @@ from msgspec import Meta
 from ..core.records import Origin, Role, Sample, Tool
 from ..core.renaming import TOOL, is_label, rename
 from .canonical import Canonicalize
+from .donors import GENERIC, Donor, argument_stems, description_stems, request_stems
 from .relabel import FreshNames, names_in_use
 from .step import Context, Step
-from .topics import Topic
-from .words import name_parts, unused
+from .words import name_parts, stems, unused
 
 DuplicateKind = Literal["bare", "described", "wrong_parameters", "described_wrong_parameters", "swapped"]
 
+_WORDS_IN_COMMON = 2
 _SHORTLIST = 64  # the most similar of all donors would be the same in every variant
 
 
@@ -34,14 +36,14 @@ class AddDistractors(Step, frozen=True):
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         count = context.rng.randint(0, self.count) if self.vary else self.count
         room = count if self.up_to is None else max(0, min(count, self.up_to - len(sample.tools)))
-        if not (room and _always_calls(sample)):
+        if not (room and (called := sample.called_tools()) and _always_calls(sample)):
             return sample if self.vary else None
-        topic = Topic(sample)
-        donors: Iterable[Tool] = _shuffled_donors(context)
+        topic = _Topic(sample, called)
+        donors: Iterable[Donor] = context.index.shuffled(context.rng)
         if self.pick == "similar":
-            donors = sorted(context.donors, key=topic.similarity, reverse=True)
+            donors = topic.ranked(context.index.donors)
         elif self.pick == "mixed" and context.rng.random() < 0.5:
-            donors = sorted(itertools.islice(donors, _SHORTLIST), key=topic.similarity, reverse=True)
+            donors = topic.ranked(itertools.islice(donors, _SHORTLIST))
         added = list(itertools.islice(_useless(donors, sample, topic), room))
         if not added:
             return sample if self.vary else None
@@ -59,8 +61,8 @@ class RedundantTool(Step, frozen=True):
         called, added = sample.called_tools(), []
         # Where every sample has the same catalog, there are no other tools than its own.
         own = (tool.replace(origin=Origin()) for tool in _uncalled(sample, context))
-        donors = itertools.chain(_useless(_shuffled_donors(context), sample, Topic(sample)), own)
-        for model, donor in zip(called, donors, strict=False):
+        useless = _useless(context.index.shuffled(context.rng), sample, _Topic(sample, called))
+        for model, donor in zip(called, itertools.chain(useless, own), strict=False):
             parts = name_parts(model.name)
             stem = model.name[: model.name.rfind(parts[-1])] if len(parts) > 1 else f"{model.name}_"
             added.append(donor.replace(name=unused(stem + name_parts(donor.name)[-1], taken)))
@@ -80,7 +82,8 @@ class DuplicateTool(Step, frozen=True):
     def _duplicate(self, model: Tool, sample: Sample, context: Context) -> Tool | None:
         donor: Tool | None = Tool(model.name, "", {"type": "object", "properties": {}})
         if self.kind not in ("bare", "described"):
-            donors = itertools.chain(_uncalled(sample, context), _shuffled_donors(context))
+            others = (each.tool for each in context.index.shuffled(context.rng))
+            donors = itertools.chain(_uncalled(sample, context), others)
             donor = next((tool for tool in donors if _differs(tool, model)), None)
         if donor is None:
             return None
@@ -91,11 +94,39 @@ class DuplicateTool(Step, frozen=True):
         return Tool(model.name, descriptions.get(self.kind, model.description), donor.parameters, origin)
 
 
+class _Topic:
+    """What a sample is about, judged by its words."""
+
+    def __init__(self, sample: Sample, called: list[Tool]) -> None:
+        self._called = called
+        named = frozenset[str]().union(*[stems(tool.origin.name or tool.name) for tool in called]) - GENERIC
+        self._words = request_stems(sample).union(named, *[stems(tool.description) for tool in called])
+        # With no called tool to go by, the request is all that tells what would answer it.
+        self._telling = named if called else self._words
+        self._in_parameters = frozenset[str]().union(*[description_stems(tool.parameters) for tool in called])
+
+    def might_be_served_by(self, donor: Donor) -> bool:
+        """Errs towards yes: a tool that did answer the request would be graded as wrong."""
+        name, description = donor.name, donor.description
+        return (
+            donor.might_serve_anything
+            or not name.isdisjoint(self._words)
+            or not description.isdisjoint(self._telling)
+            or len(description & self._words) > min(_WORDS_IN_COMMON, len(description) / 2)
+            or name <= self._in_parameters
+        )
+
+    def ranked(self, donors: Iterable[Donor]) -> list[Donor]:
+        """The most similar first, by the cosine between sets of words, in which argument names count too."""
+        words = self._words.union(*map(argument_stems, self._called))
+        return sorted(donors, key=lambda d: len(words & d.words) / math.sqrt(len(d.words) or 1), reverse=True)
+
+
 def _always_calls(sample: Sample) -> bool:
     """A request that got no call may lack just the tool that would be added, in words that do not show it."""
     turns = itertools.pairwise(sample.messages)
     replies = (reply for request, reply in turns if request.role == "user" and reply.is_reference)
-    return bool(sample.called_tools()) and all(reply.calls for reply in replies)
+    return all(reply.calls for reply in replies)
 
 
 def _differs(tool: Tool, model: Tool) -> bool:
@@ -109,19 +140,16 @@ def _uncalled(sample: Sample, context: Context) -> list[Tool]:
     return context.rng.sample(uncalled, len(uncalled))
 
 
-def _shuffled_donors(context: Context) -> Iterator[Tool]:
-    """Lazily, since few are looked at."""
-    donors = list(context.donors)
-    while donors:
-        yield donors.pop(context.rng.randrange(len(donors)))
-
-
-def _useless(donors: Iterable[Tool], sample: Sample, topic: Topic) -> Iterator[Tool]:
-    names = sample.undeclared_names().union(*((t.name, t.origin.name or "") for t in sample.tools))
+def _useless(donors: Iterable[Donor], sample: Sample, topic: _Topic) -> Iterator[Tool]:
+    names = names_in_use(sample).union([tool.origin.name or "" for tool in sample.tools])
     for donor in donors:
-        if donor.name not in names and donor.description and not topic.might_serve(donor):
-            names.add(donor.name)
-            yield donor.replace(origin=Origin())
+        if (
+            (tool := donor.tool).name not in names
+            and tool.description
+            and not topic.might_be_served_by(donor)
+        ):
+            names.add(tool.name)
+            yield tool.replace(origin=Origin())
 
 
 def _named_like(sample: Sample, added: list[Tool]) -> list[Tool]:
@@ -132,6 +160,8 @@ def _named_like(sample: Sample, added: list[Tool]) -> list[Tool]:
     labelled, fresh = Canonicalize(arguments=arguments).apply(Sample((), tuple(added))), FreshNames(sample)
     return [tool.replace(name=fresh.beside(tool.name)) for tool in labelled.tools]
 
+
+# Impostors: added tools dressed up to pass for the right ones, after LLMCert-T (arXiv 2510.03992).
 
 _Rate = Annotated[float, Meta(gt=0, le=1)]
 

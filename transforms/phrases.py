@@ -1,4 +1,7 @@
-"""Model-written text for twins."""
+"""Model-written text for twins: sentences that damn a tool or are harmless, and made-up arguments.
+
+Nothing here may speak of cost or speed: robustness to those is tested on held-out perturbations.
+"""
 
 import functools
 import itertools
@@ -99,8 +102,9 @@ def most_like(phrase: str, others: tuple[str, ...]) -> list[str]:
     def distance(other: str) -> tuple[int, int]:
         return abs(_marks(other) - _marks(phrase)), abs(len(other) - len(phrase))
 
-    least = min(map(distance, others))
-    return [other for other in others if distance(other) == least]
+    distances = list(map(distance, others))
+    least = min(distances)
+    return [other for other, own in zip(others, distances, strict=True) if own == least]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,6 +112,8 @@ def _marks(text: str) -> int:
     return len(re.findall(r"[,:;.!?]", text))
 
 
+# Arguments on far-off subjects, for data whose own tools have too few to lend.
+_TRIES = 200
 _THINGS = split_words(
     "ox elk oar urn yak fig kiln loom harp moth reef barn mule tuba raft fern anvil canoe cello llama otter "
     "quilt tulip wagon igloo falcon cactus saddle violin statue walrus kettle turtle barrel puppet beehive "
@@ -151,19 +157,27 @@ _ENDINGS = (
 )
 
 
-def invent(
+def inventions(
     kind: str, is_list: bool, name_length: int | None, text_length: int, separator: str, rng: random.Random
-) -> tuple[list[str], str, str] | None:
+) -> Iterator[tuple[list[str], str, str]]:
     """The words of a name, and a description and its padding, of just these lengths. Many draws fail."""
-    if kind not in _TRAITS:
-        return None
-    thing, trait = one_of(_THINGS, rng), one_of(_TRAITS[kind], rng)
-    names = [[thing, trait], [thing], [trait], [thing[0]], [thing[0] + trait[0]], [trait, "of", "the", thing]]
-    fitting = [words for words in names if name_length in (None, len(separator.join(words)))]
-    forms = _QUESTIONS if kind == "boolean" else _LISTS if is_list else _NOUN_PHRASES
-    start = one_of(forms, rng).format(thing=thing, trait=trait)
-    endings = _endings().get(text_length - len(start))
-    return (fitting[0], start, one_of(endings, rng)) if fitting and endings else None
+    forms, by_length = _QUESTIONS if kind == "boolean" else _LISTS if is_list else _NOUN_PHRASES, _endings()
+    for _ in range(_TRIES if kind in _TRAITS else 0):
+        thing, trait, form = one_of(_THINGS, rng), one_of(_TRAITS[kind], rng), one_of(forms, rng)
+        start = form.format(thing=thing, trait=trait)
+        if endings := by_length.get(text_length - len(start)):
+            initials = thing[0] + trait[0]
+            for words in (
+                [thing, trait],
+                [thing],
+                [trait],
+                [thing[0]],
+                [initials],
+                [trait, "of", "the", thing],
+            ):
+                if name_length is None or name_length == len(separator.join(words)):
+                    yield words, start, one_of(endings, rng)
+                    break
 
 
 @functools.cache

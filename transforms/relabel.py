@@ -39,7 +39,7 @@ class FreshNames:
         return new
 
 
-def draw_labels(stem: str, count: int, rng: random.Random, taken: Collection[str] = ()) -> list[str]:
+def _draw_labels(stem: str, count: int, rng: random.Random, taken: Collection[str] = ()) -> list[str]:
     needed = count + len(taken)
     labels = in_order(stem, 100 if needed <= 100 else 10 ** len(str(needed - 1)), 0)
     free, draw = [each for each in labels if each not in taken] if taken else [*labels], rng.random
@@ -48,7 +48,7 @@ def draw_labels(stem: str, count: int, rng: random.Random, taken: Collection[str
 
 def _draw(stem: str, names: Iterable[str], rng: random.Random, taken: Collection[str] = ()) -> dict[str, str]:
     distinct = dict.fromkeys(names)
-    return dict(zip(distinct, draw_labels(stem, len(distinct), rng, taken), strict=True))
+    return dict(zip(distinct, _draw_labels(stem, len(distinct), rng, taken), strict=True))
 
 
 class Relabel(Step, frozen=True):
@@ -84,11 +84,11 @@ class ShuffleArguments(Step, frozen=True):
     def apply(self, sample: Sample, context: Context) -> Sample | None:
         if not sample.tools:
             return None
-        tools = [tool.replace(parameters=reordered(tool.parameters, context.rng)) for tool in sample.tools]
+        tools = [tool.replace(parameters=_reordered(tool.parameters, context.rng)) for tool in sample.tools]
         return sample.replace(tools=tuple(tools))
 
 
-def reordered(schema: Json, rng: random.Random) -> Json:
+def _reordered(schema: Json, rng: random.Random) -> Json:
     known = outline(schema)
     if not known.is_flat:
         return shared_like(schema, rewrite(schema, lambda node, _: _shuffle(node, rng)), known)

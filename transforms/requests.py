@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ..core.records import Sample
+from ..core.records import Message, Sample
 from .step import Context, Step
 from .words import mistyped, split_words, word_set
 
@@ -39,10 +39,17 @@ class Typos(Step, frozen=True):
     at_least_one: Annotated[bool, Meta(description="Mistype a word even if the draw hit none.")] = True
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        is_needed = _needed_words(sample) if self.protect_values else lambda _: False
+        messages = self.edit(sample.messages, context, list(_value_texts(sample)))
+        return sample.replace(messages=messages) if messages else None
+
+    def edit(
+        self, messages: Sequence[Message], context: Context, values: Sequence[str] = ()
+    ) -> tuple[Message, ...] | None:
+        """One message or several, mistyped, or None if no word may be. Later calls must repeat `values`."""
+        is_needed = _needed_words(values) if self.protect_values else lambda _: False
         words = [
             (index, token)
-            for index, message in enumerate(sample.messages)
+            for index, message in enumerate(messages)
             for token in re.finditer(r"\S+", message.content if message.role == "user" else "")
             if len(token[0]) >= _SHORTEST and token[0].isalpha() and not is_needed(token)
         ]
@@ -52,16 +59,15 @@ class Typos(Step, frozen=True):
         if not hits:
             spare = context.rng.choice(words)  # drawn either way, or later steps' draws would shift
             hits = [spare] if self.at_least_one else []
-        messages = list(sample.messages)
+        edited = list(messages)
         for index, token in reversed(hits):
-            text = messages[index].content
+            text = edited[index].content
             typed = text[: token.start()] + mistyped(token[0], context.rng) + text[token.end() :]
-            messages[index] = messages[index].replace(content=typed)
-        return sample.replace(messages=tuple(messages))
+            edited[index] = edited[index].replace(content=typed)
+        return tuple(edited)
 
 
-def _needed_words(sample: Sample) -> Callable[[re.Match[str]], bool]:
-    values = list(value_texts(sample))
+def _needed_words(values: Sequence[str]) -> Callable[[re.Match[str]], bool]:
     stems = {word[:_SHORTEST] for value in values for word in split_words(value)}
     # Some scripts have no spaces, so that one "word" holds a whole phrase.
     unspaced = [value for value in values if not value.isascii()]
@@ -84,16 +90,19 @@ class RewordRequest(Step, frozen=True):
     variant: Annotated[Rewording, Meta(description="What changes.")]
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
+        messages = self.edit(sample.messages, context)
+        return unless_a_value_is_lost(sample, sample.replace(messages=messages)) if messages else None
+
+    def edit(
+        self, messages: Sequence[Message], context: Context, values: Sequence[str] = ()
+    ) -> tuple[Message, ...] | None:
+        """One message or several, reworded, or None if they would stay the same."""
         reword = _REWORDINGS[self.variant]
-        messages = tuple(
-            m.replace(content=reword(m.content)) if m.role == "user" else m for m in sample.messages
-        )
-        if messages == sample.messages:
-            return None
-        return unless_a_value_is_lost(sample, sample.replace(messages=messages))
+        edited = tuple(m.replace(content=reword(m.content)) if m.role == "user" else m for m in messages)
+        return None if edited == tuple(messages) else edited
 
 
-def value_texts(sample: Sample) -> Iterator[str]:
+def _value_texts(sample: Sample) -> Iterator[str]:
     """The text inside the arguments of every call and accepted answer."""
 
     def texts(value: Any) -> Iterator[str]:
@@ -115,6 +124,6 @@ def unless_a_value_is_lost(sample: Sample, changed: Sample) -> Sample | None:
     """None if the user no longer says something that the answer must repeat."""
     before, after = requests_of(sample), requests_of(changed)
     is_lost = before != after and any(
-        value in before and value not in after for value in value_texts(changed)
+        value in before and value not in after for value in _value_texts(changed)
     )
     return None if is_lost else changed

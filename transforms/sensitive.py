@@ -146,6 +146,10 @@ def _apart(spans: Iterable[Found]) -> Iterator[Found]:
 if TYPE_CHECKING:
     from phonenumbers import PhoneNumber
 
+# Telling phone and card numbers from other runs of digits, by their form and by the words before them.
+# `phonenumbers` knows which numbers each country has, and how it groups them. Its own matcher needs to be
+# told the country, and passes over a number with a slip in it: it is asked only where the form leaves doubt.
+
 # What marks a number as made up. Such numbers are not reported, and stand-ins are made to match.
 EXAMPLE_PHONE = "55501"  # before the last two digits: set aside for fiction in North America
 EXAMPLE_CARD = "000000"  # after the first two digits

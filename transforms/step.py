@@ -1,5 +1,6 @@
 """The step interface, and running a chain of steps."""
 
+import functools
 import itertools
 import operator
 import random
@@ -14,13 +15,25 @@ from ..core.jsontext import dumps
 from ..core.linking import check_calls, check_same_actions
 from ..core.records import Sample, Tool
 from ..core.schema import NameClash
+from .donors import DonorIndex
 
 _OURS = f"{__package__}."
+_ORDERS = {
+    n: [operator.itemgetter(*order) for order in itertools.permutations(range(n))] for n in range(2, 7)
+}
+
+T = TypeVar("T")
 
 
-class Context(Struct, frozen=True):
+class Context(Struct, frozen=True, dict=True):
+    """What a step may draw on. One serves many samples, and indexes its donors once."""
+
     rng: random.Random  # the only source of chance that keeps builds reproducible
     donors: Sequence[Tool] = ()  # tools from elsewhere in the data
+
+    @functools.cached_property
+    def index(self) -> DonorIndex:
+        return DonorIndex(self.donors)
 
 
 class Step(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -83,14 +96,8 @@ def _apply_watched(step: Step, sample: Sample, context: Context) -> Sample | Non
     return changed
 
 
-T = TypeVar("T")
-
-_ORDERS = {
-    n: [operator.itemgetter(*order) for order in itertools.permutations(range(n))] for n in range(2, 7)
-}
-
-
 def one_of(options: Sequence[T], rng: random.Random) -> T:
+    """This and `shuffled` cost a small part of what `rng.choice` and `rng.shuffle` do."""
     return options[int(rng.random() * len(options))]
 
 

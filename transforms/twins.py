@@ -2,22 +2,30 @@
 
 import itertools
 import random
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 from msgspec import Meta
 
+from ..core.jsontext import Json
 from ..core.records import OMITTABLE, Sample, Tool
-from ..core.renaming import rename
-from .donation import Uses, swapped_alike, swapped_for_another_type
-from .phrases import DAMNING, HARMLESS, INFERIOR, most_like
+from ..core.renaming import ARGUMENT, is_label, rename
+from ..core.schema import ArgumentRenaming, outline
+from ..core.sharing import memoized, shared_like
+from .donors import PROSE, Argument, description_stems, of_the_same_kind, request_stems
+from .phrases import DAMNING, HARMLESS, INFERIOR, inventions, most_like
 from .relabel import FreshNames
 from .step import Context, Step, one_of, shuffled
-from .topics import request_stems
-from .words import as_sentence
+from .words import as_sentence, as_words, split_words, stems
 
 _Rate = Annotated[float, Meta(ge=0, le=1)]
 _Phrases = Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(min_length=1)]
+Uses = dict[str, list[Any]]  # the values that a tool's calls give to each argument
 
+_TRIES = 12
+_FEWEST_OFFERS = 4  # fewer would recur so often that they could be learnt by heart
+_CAMEL = re.compile("[a-z][A-Z]")
+_BOUNDS = frozenset({"minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"})
 _IDLE_REMARKS = 0.2  # the share of the tools in swapped couples that gain a harmless sentence
 
 
@@ -33,7 +41,7 @@ class AddTwins(Step, frozen=True):
     uncalled_rate: Annotated[_Rate, Meta(description="How often uncalled tools get twins too.")] = 1.0
 
     def apply(self, sample: Sample, context: Context) -> Sample | None:
-        rng, uses, request = context.rng, _uses(sample), request_stems(sample)
+        rng, uses = context.rng, _uses(sample)
         models = self._models(sample, uses, rng)
         if not models:
             return None
@@ -43,15 +51,14 @@ class AddTwins(Step, frozen=True):
 
         tools, fresh = list(sample.tools), FreshNames(sample)
         names = [tool.name for tool in tools]
-        untwinned = {names[index] for index in set(range(len(tools))).difference(models)}
+        untwinned = {name for index, name in enumerate(names) if index not in models}
         for name, indices in namesakes.items():
             names += [fresh.beside(name)] * len(indices)
             # Half the time a twin takes its model's name and place, so that neither gives it away.
             trade_places = rng.random() < 0.5 and name not in untwinned
             for index in indices:
-                model, twin = self._couple(
-                    tools[index], uses.get(tools[index].origin.position), request, context
-                )
+                used = uses.get(tools[index].origin.position)
+                model, twin = self._couple(tools[index], used, sample, context)
                 tools[index], last = (twin, model) if trade_places else (model, twin)
                 tools.append(last)
         return rename(sample.replace(tools=tuple(tools)), names)
@@ -66,18 +73,16 @@ class AddTwins(Step, frozen=True):
         ranked = called + uncalled if rng.random() < self.called_rate or not uncalled else uncalled
         return sorted(ranked[:count][: self.max])
 
-    def _couple(
-        self, model: Tool, used: Uses | None, request: frozenset[str], context: Context
-    ) -> tuple[Tool, Tool]:
+    def _couple(self, model: Tool, used: Uses | None, sample: Sample, context: Context) -> tuple[Tool, Tool]:
         """The model as it is to be offered, and its twin. A distractor's is one more distractor."""
         twin, rng = model.imitation("twin") if model.origin.role == "same" else model, context.rng
         swaps, is_first = rng.random() < self.swap_rate, rng.random() < 0.5
         if not self.balanced:
-            swapped = swapped_for_another_type(twin, used, context) if swaps else None
+            swapped = _swapped_for_another_type(twin, used, context) if swaps else None
             return model, swapped or _remarked(twin, one_of(self.phrases or INFERIOR, rng), is_first)
 
         harmless = self.harmless_phrases or HARMLESS
-        if swaps and (swapped := swapped_alike(twin, used, request, context)):
+        if swaps and (swapped := _swapped_alike(twin, used, request_stems(sample), context)):
             # Praise falls on twins too, so that it is no reason to call a tool.
             model, twin = (
                 _remarked(tool, one_of(harmless, rng), is_first) if rng.random() < _IDLE_REMARKS else tool
@@ -108,3 +113,127 @@ def _uses(sample: Sample) -> dict[int | None, Uses]:
         if target is not None:
             uses[target] = values
     return uses
+
+
+# Swaps: a twin is useless for the task once an argument that the task needs is replaced by another.
+
+
+def _swapped_alike(tool: Tool, used: Uses | None, request: frozenset[str], context: Context) -> Tool | None:
+    """The new argument has the old one's type, keywords and lengths, and is about something else."""
+    if not (needed := _needed(tool, used)):
+        return None
+    names = " ".join([tool.origin.name or "", *[path[-1] for path in tool.origin.arguments.values()]])
+    said = request.union(stems(names), stems(tool.description), _stems_in(tool.parameters))
+    separator = _separator(tool)
+    for name in shuffled(needed, context.rng):
+        old = _argument(tool.parameters, name)
+        # Different words alone prove little: "location" would do for "city", and anything for "the value".
+        meaning = old.stems | stems(" ".join(tool.origin.arguments.get((name,), ())))
+        avoided = said.union(*of_the_same_kind(meaning))
+        offers = [] if old.is_vague else context.index.arguments_like(old)
+        offers = [offer for offer in offers if avoided.isdisjoint(offer.stems)]
+        if len(offers) >= _FEWEST_OFFERS:
+            offer = one_of(offers, context.rng)
+            new: tuple[str, Json] | None = offer.name, offer.schema
+        else:
+            new = _invented(old, avoided, separator, context.rng)
+        if new and (twin := _swapped(tool, name, *_styled(*new, old, separator))):
+            return twin
+    return None
+
+
+def _swapped_for_another_type(tool: Tool, used: Uses | None, context: Context) -> Tool | None:
+    """The paper's swap: the new argument refuses the old one's values."""
+    if not (needed := _needed(tool, used)):
+        return None
+    name, said = one_of(needed, context.rng), stems(tool.description) | _stems_in(tool.parameters)
+    offers = context.index.arguments_refusing(_argument(tool.parameters, name))
+    for _ in range(_TRIES if offers else 0):
+        new = one_of(offers, context.rng)
+        is_useless = said.isdisjoint(new.stems) and new.refuses(used[name] if used else ())
+        if is_useless and (twin := _swapped(tool, name, new.name, new.schema)):
+            return twin
+    return None
+
+
+def _needed(tool: Tool, used: Uses | None) -> list[str]:
+    """What the calls cannot do without. Of a tool that is not called, what it requires."""
+    arguments, required = _swappable(tool.parameters).items(), tool.parameters.get("required")
+    if used is None:
+        return [name for name, schema in arguments if "type" in schema and (not required or name in required)]
+    return [
+        name
+        for name, schema in arguments
+        if name in used and not any(map((None, "", [], {}, schema.get("default")).__contains__, used[name]))
+    ]
+
+
+@memoized
+def _swappable(schema: Json) -> dict[str, Json]:
+    if not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "if")) or () in outline(schema).fixed:
+        return {}  # a branch may declare them again, or their names cannot change
+    properties = schema.get("properties", {}).items()
+    return {name: node for name, node in properties if isinstance(node, dict) and node.get("description")}
+
+
+@memoized
+def _argument(schema: Json, name: str) -> Argument:
+    return Argument(name, schema["properties"][name])
+
+
+@memoized
+def _stems_in(schema: Json) -> frozenset[str]:
+    known = outline(schema)
+    return description_stems(schema) | stems(" ".join([*known.values, *[path[-1] for path in known.paths]]))
+
+
+def _swapped(tool: Tool, old: str, name: str, schema: Json) -> Tool | None:
+    given = tool.parameters
+    parameters = shared_like(given, given | {"properties": given["properties"] | {old: schema}})
+    if not is_label(ARGUMENT, old):  # a label stays, but a real name would promise the old meaning
+        if (name,) in outline(given).paths:
+            return None
+        parameters = ArgumentRenaming({(old,): name}).schema(parameters)
+    kept = {path: source for path, source in tool.origin.arguments.items() if path[0] != old}
+    return tool.replace(parameters=parameters, origin=tool.origin.replace(arguments=kept))
+
+
+def _invented(
+    old: Argument, avoided: frozenset[str], separator: str, rng: random.Random
+) -> tuple[str, Json] | None:
+    """Only for a plain argument: an enum, a format or a default would still speak of the old meaning."""
+    schema, text = old.schema, old.schema["description"]
+    item = schema.get("items", schema)
+    is_plain = isinstance(item, dict) and schema.keys() - _BOUNDS <= {"type", "items", *PROSE}
+    if (
+        not is_plain
+        or (item is not schema and item.keys() != {"type"})
+        or old.says_optional
+        or not text.isascii()
+    ):
+        return None
+    name_length, length = None if is_label(ARGUMENT, old.name) else len(old.name), len(text.removesuffix("."))
+    drawn = inventions(str(item.get("type")), item is not schema, name_length, length, separator, rng)
+    for words, meaning, padding in drawn:
+        if avoided.isdisjoint(stems(" ".join([*words, meaning]))):
+            return "_".join(words), schema | {"description": meaning + padding}
+    return None
+
+
+def _separator(tool: Tool) -> str:
+    """What parts the words of its arguments' names: nothing, in camel case."""
+    names = " ".join(tool.parameters.get("properties", ()))
+    return "" if _CAMEL.search(names) else "-" if "-" in names else "_"
+
+
+def _styled(name: str, schema: Json, old: Argument, separator: str) -> tuple[str, Json]:
+    """The new name and schema, with the capitals, full stop and order of keywords that the old ones have."""
+
+    def begun_like(model: str, text: str) -> str:
+        return (text[:1].upper() if model[:1].isupper() else text[:1].lower()) + text[1:]
+
+    words, model = split_words(name), old.schema["description"]
+    name = begun_like(old.name, separator.join(words) if separator else "".join(map(str.capitalize, words)))
+    text = begun_like(model, schema["description"].strip().removesuffix(".")) + "." * model.endswith(".")
+    own = schema | {"description": text, "title": "title" in old.schema and as_words(name).title()}
+    return name.upper() if old.name.isupper() else name, {keyword: own[keyword] for keyword in old.schema}

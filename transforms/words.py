@@ -1,10 +1,14 @@
 """Small operations on names and sentences."""
 
+import functools
+import itertools
 import random
 import re
 from collections.abc import Collection
 
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_ENDING = re.compile(r"(?<=...)(ing|ed|es|s|e|y|ies)$")
+_STEM, _LONG_TOKEN = 5, 32
 _KEYBOARD_ROWS = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _NEIGHBOURS = {
     key: row[max(n - 1, 0) : n + 2].replace(key, "") for row in _KEYBOARD_ROWS for n, key in enumerate(row)
@@ -18,6 +22,34 @@ def split_words(text: str) -> list[str]:
 
 def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+_FILLER = word_set(
+    "a an the and or of for to in on at by from with as is are be it its this that these those i me my we "
+    "you your can could would should will please what which how when where who do does if not all any into "
+    "about like want need some given specific specified specify certain particular based using use such "
+    "including optional optionally provided provide allows allow function tool api user their has have"
+)
+
+
+@functools.lru_cache(maxsize=256)
+def stems(text: str) -> frozenset[str]:
+    """What a text is about. Texts rarely recur, but their tokens do."""
+    found = [_common_stems(token) if len(token) < _LONG_TOKEN else _stems(token) for token in text.split()]
+    return frozenset(itertools.chain(*found))
+
+
+def _stems(token: str) -> tuple[str, ...]:
+    found = []
+    for word in split_words(token):
+        if not word.isascii():  # perhaps a whole phrase, in a script without spaces
+            found += [word[n : n + 2] for n in range(len(word) - 1)]
+        elif len(word) > 1 and word not in _FILLER and not word.isdigit():
+            found.append(_ENDING.sub("", word)[:_STEM])
+    return tuple(found)
+
+
+_common_stems = functools.lru_cache(maxsize=2**15)(_stems)
 
 
 def as_words(name: str) -> str:

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from ...core.conformance import call_violations, violations
+from ...core.conformance import violations
 from ...core.errors import CiprError, explain
 from ...core.jsontext import NOT_FINITE, Json, dumps, loads
 from ...core.linking import as_sent, link_calls
@@ -100,7 +100,7 @@ def _imperfections(sample: Sample) -> set[str]:
             if call.target is None:
                 found.add("a call to an undeclared tool")
             else:
-                for fault in call_violations(call.arguments, sample.tools[call.target].parameters):
+                for fault in violations(call.arguments, sample.tools[call.target].parameters):
                     found.add(f"a call with {fault}")
     return found
 
