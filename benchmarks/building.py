@@ -1,6 +1,7 @@
 """The build's speed beside a `datasets.map` script, and its time and memory as the input grows.
 
 Run `cipr-data fetch bfcl` first, on an idle machine. Whole processes are timed, with two workers each.
+`--work ratio --rows 20000` takes a few minutes.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ import psutil
 
 from cipr.core import Pair
 from cipr.core.protocols.chat_completions import write_messages, write_tools
-from cipr.pipeline import build
+from cipr.pipeline import pairs
 from cipr.support.tables import Table
 
 CASES = {  # the container, the source's options, and the variants
@@ -42,20 +43,17 @@ class Run(NamedTuple):
     worker_bytes: int
 
 
-def bfcl_records(folder: Path) -> list[dict]:
-    """BFCL's 2,501 items that have answers, as OpenAI chat records."""
-    manifest = {"sources": ["cache://bfcl"], "canonicalize": False, "perturbations": {"plain": []}}
-    samples = (
-        Pair.from_row(row).canonical for row in build(manifest, folder / "bfcl").rows("plain", "train")
-    )
+def chat_records(source: str) -> list[dict]:
+    """A source's samples as OpenAI chat records, the one format that the script reads."""
     records = []
-    for sample in (sample for sample in samples if sample.answers.expect == "calls"):
-        messages = [
-            {key: v for key, v in turn.items() if key != "weight"} for turn in write_messages(sample.messages)
-        ]
-        for call in messages[-1]["tool_calls"]:
+    for row in pairs(source, steps=[], canonicalize=False).to_pylist():
+        sample = Pair.from_row(row).canonical
+        if sample.answers and sample.answers.expect != "calls":
+            continue  # a benchmark's item that has no reference
+        messages = write_messages(sample.messages)
+        for call in (call for turn in messages for call in turn.get("tool_calls", ())):
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
-        records.append({"messages": messages, "tools": write_tools(sample.tools)})
+        records.append({"id": row["sample_id"], "messages": messages, "tools": write_tools(sample.tools)})
     return records
 
 
@@ -99,30 +97,32 @@ def timed(command: list) -> Run:
     return Run(time.perf_counter() - started, peaks.pop(process.pid), max(peaks.values(), default=0))
 
 
-def ratio(folder: Path, records: list[dict], rows: int, repeats: int) -> Table:
+def ratio(folder: Path, records: list[dict], real: list[dict], rows: int, repeats: int) -> Table:
+    inputs = {
+        "BFCL repeated: schemas recur": (rows, lines(records, rows, False)),
+        "BFCL repeated: no schema recurs": (rows, lines(records, rows, True)),
+        "Real data, once": (len(real), map(json.dumps, real)),
+        "Start-up alone": (2, map(json.dumps, real[:2])),
+    }
+    script = [sys.executable, Path(__file__).with_name("map_script.py"), folder / "in", folder / "map.parquet"]
     table = []
-    for name, new_schemas in (("new descriptions", False), ("new schemas too", True)):
-        write_input(folder / "in", lines(records, rows, new_schemas), "lines")
-        theirs = [
-            sys.executable,
-            Path(__file__).with_name("map_script.py"),
-            folder / "in",
-            folder / "map.parquet",
-        ]
-        pairs = [(timed(theirs).seconds, timed(build_command(folder, {}, 1)).seconds) for _ in range(repeats)]
-        ratios = sorted(slow / quick for slow, quick in pairs)
+    for name, (count, texts) in inputs.items():
+        write_input(folder / "in", texts, "lines")
+        times = [(timed(script).seconds, timed(build_command(folder, {}, 1)).seconds) for _ in range(repeats)]
+        ratios = sorted(theirs / ours for theirs, ours in times)
         written = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
         table.append(
             {
-                "Each row's tools have": name,
-                "script": f"{statistics.median(seconds for seconds, _ in pairs):.1f} s",
-                "cipr-data": f"{statistics.median(seconds for _, seconds in pairs):.1f} s",
+                "Input": name,
+                "rows": f"{count:,}",
+                "script": f"{statistics.median(seconds for seconds, _ in times):.1f} s",
+                "cipr-data": f"{statistics.median(seconds for _, seconds in times):.1f} s",
                 "ratio": f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
                 "script wrote": megabytes((folder / "map.parquet").stat().st_size),
                 "cipr-data wrote": megabytes(written),
             }
         )
-    return Table.of(f"{rows:,} rows, median of {repeats}", table)
+    return Table.of(f"Median of {repeats}", table)
 
 
 def scaling(folder: Path, records: list[dict], rows: int) -> Table:
@@ -156,12 +156,13 @@ def megabytes(size: int) -> str:
 @click.option("--rows", default=100_000, show_default=True, help="Scaling also builds ten times as many.")
 @click.option("--repeats", default=3, show_default=True)
 @click.option("--work", "works", type=click.Choice(["ratio", "scaling", "stopping"]), multiple=True)
-def main(rows: int, repeats: int, works: tuple[str, ...]) -> None:
+@click.option("--real", multiple=True, help="A file or folder of real data, in any format.  [default: BFCL]")
+def main(rows: int, repeats: int, works: tuple[str, ...], real: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        records = bfcl_records(folder)
+        folder, records = Path(temporary), chat_records("cache://bfcl")
         if "ratio" in works or not works:
-            click.echo(ratio(folder, records, rows, repeats))
+            own = [record for source in real for record in chat_records(source)]
+            click.echo(ratio(folder, records, own or records, rows, repeats))
         for work in (scaling, stopping):
             if work.__name__ in works or not works:
                 click.echo(work(folder, records, rows))

@@ -17,9 +17,8 @@ def relabelled(messages: list[dict], names: dict[str, str], arguments: dict[str,
     for function in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
         given, labels = function["arguments"], arguments.get(function["name"], {})
         given = json.loads(given) if isinstance(given, str) else given
-        function.update(
-            name=names[function["name"]], arguments={labels.get(k, k): v for k, v in given.items()}
-        )
+        function["name"] = names.get(function["name"], function["name"])
+        function["arguments"] = {labels.get(k, k): v for k, v in given.items()}
     return messages
 
 
@@ -28,7 +27,7 @@ def to_pair(line: dict[str, str]) -> dict[str, str]:
     tools, names, arguments = deepcopy(record["tools"]), {}, {}
     for number, function in enumerate((tool["function"] for tool in tools), 1):
         schema = function["parameters"]
-        labels = {key: f"arg_{n:02}" for n, key in enumerate(schema["properties"], 1)}
+        labels = {key: f"arg_{n:02}" for n, key in enumerate(schema.setdefault("properties", {}), 1)}
         schema["properties"] = dict(zip(labels.values(), schema["properties"].values(), strict=True))
         schema["required"] = [labels.get(key, key) for key in schema.get("required", ())]
         arguments[function["name"]] = labels

@@ -361,7 +361,7 @@ class _Inliner:
 
 
 def on_cycles(starts: Iterable[str], successors: Callable[[str], Iterable[str]]) -> set[str]:
-    """The nodes within reach of `starts` that lead back to themselves, by Kosaraju's algorithm: no recursion."""
+    """The nodes within reach of `starts` that lead back to themselves, by Kosaraju's algorithm."""
     finished, predecessors = _explore(starts, successors)
     found: set[str] = set()
     placed: set[str] = set()

@@ -41,4 +41,4 @@ def test_the_build_benchmark_runs_on_a_few_rows(tmp_path):
         command, env=os.environ | {"CIPR_CACHE": str(tmp_path)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) == 3 * 3 + 2 + 10 + 2
+    assert len(done.stdout.splitlines()) == 3 * 3 + 4 + 10 + 2
