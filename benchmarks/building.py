@@ -104,7 +104,12 @@ def ratio(folder: Path, records: list[dict], real: list[dict], rows: int, repeat
         "Real data, once": (len(real), map(json.dumps, real)),
         "Start-up alone": (2, map(json.dumps, real[:2])),
     }
-    script = [sys.executable, Path(__file__).with_name("map_script.py"), folder / "in", folder / "map.parquet"]
+    script = [
+        sys.executable,
+        Path(__file__).with_name("map_script.py"),
+        folder / "in",
+        folder / "map.parquet",
+    ]
     table = []
     for name, (count, texts) in inputs.items():
         write_input(folder / "in", texts, "lines")
