@@ -32,9 +32,7 @@ from .shards import PairBuilder
 from .store import SCHEMA
 from .summary import check_rejects, count_lines, describe_rejects
 
-Data = (
-    Any  # records in a list, a mapping of columns, a `datasets.Dataset`, or a pyarrow, polars or pandas table
-)
+Data = Any  # a list of records, a mapping of columns, or a table of datasets, pyarrow, polars or pandas
 
 _MANIFEST_OPTIONS = ("prepare", "canonicalize", "variants", "donors", "max_rejects")
 _SOURCE_OPTIONS = ("name", "format", "tools", "columns", "where", "dedupe", "limit", "meta")
@@ -179,18 +177,17 @@ class _Spool:
 def _as_arrow(data: Data) -> pa.RecordBatchReader | None:
     """Data that is Arrow underneath stays so, since only its types tell padding from real nulls.
 
-    Other data is never made Arrow: an inferred struct would pad, reorder and retype its values.
+    Records are never made Arrow: an inferred struct would pad, reorder and retype its values.
     """
     if isinstance(data, Mapping):
         columns = {key: _as_column(data, key) for key in data}
         if len(set(map(len, columns.values()))) > 1:
             raise CiprError(_NOT_COLUMNS)
         return pa.table(columns).to_reader()
-    if _is_from(data, "datasets") and getattr(data, "features", None):
+    if _is_from(data, "datasets") and hasattr(data, "with_format") and data.features:
         tables, schema = data.with_format("arrow").iter(_BATCH_ROWS), data.features.arrow_schema
-        return pa.RecordBatchReader.from_batches(
-            schema, (b for t in tables for b in t.cast(schema).to_batches())
-        )
+        batches = (batch for table in tables for batch in table.cast(schema).to_batches())
+        return pa.RecordBatchReader.from_batches(schema, batches)
     if _is_from(data, "pandas"):  # which holds Arrow's lists as arrays, and JSON's as lists
         is_arrow = any(isinstance(cell, np.ndarray) for cell in data.head(1).to_numpy().flat)
         return pa.Table.from_pandas(data, preserve_index=False).to_reader() if is_arrow else None
