@@ -250,7 +250,8 @@ def test_a_sample_costs_in_proportion_to_its_size(tmp_path, grown):
             sys.setprofile(None)
         return len(events)
 
-    small, middle, large = [calls_made(size) for size in (10, 100, 400, 1000)][1:]
+    # At exactly 100 or 1,000 tools, one more needs longer labels, which costs extra.
+    small, middle, large = [calls_made(size) for size in (10, 110, 410, 1010)][1:]
     assert (large - middle) / 600 < 1.15 * (middle - small) / 300
 
 

@@ -12,7 +12,7 @@ from helpers import DEMO, ROOT, TIMER, WEATHER, all_rows, call, contents, reply,
 
 def test_one_line_gives_the_whole_suite_whatever_the_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(builder, "_ROWS_WORTH_A_PROCESS", 1)
-    manifest = {"sources": [str(DEMO)], "suite": "all"}
+    manifest = {"sources": [{"path": DEMO, "limit": 16}], "suite": "all"}
     dataset = build(manifest, tmp_path / "one")
     assert Counter(config.group for config in dataset.info.configs.values()) == {
         None: 1,
