@@ -17,6 +17,7 @@ NOT_FINITE = "NaN and Infinity are not JSON"
 Json = dict[str, Any]
 T = TypeVar("T")
 
+_DECODER = json.JSONDecoder()
 _KINDS = {
     dict: "an object",
     list: "a list",
@@ -50,7 +51,7 @@ def loads_at(text: str, start: int) -> tuple[Any, int]:
     while text[start : start + 1].isspace():
         start += 1
     try:
-        _, end = json.JSONDecoder().raw_decode(text, start)
+        _, end = _DECODER.raw_decode(text, start)
     except RecursionError:
         raise OverLimit(TOO_DEEP) from None
     except ValueError as error:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .conformance import violations
 from .errors import CiprError
 from .jsontext import Json
-from .records import ArgumentPath, Call, Origin, Sample, Tool
+from .records import Call, Origin, Sample, Sources, Tool
 from .schema import declared
 from .sharing import memoized
 
@@ -16,7 +16,7 @@ def source_origin(position: int, name: str, parameters: Json) -> Origin:
 
 
 @memoized
-def _own_paths(schema: Json) -> dict[ArgumentPath, ArgumentPath]:
+def _own_paths(schema: Json) -> Sources:
     return {path: path for path in declared(schema)}
 
 

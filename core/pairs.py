@@ -8,7 +8,7 @@ import msgspec
 from .jsontext import MAX_DEPTH, Json, dumps, loads
 from .linking import link_calls
 from .protocols.chat_completions import read_messages, write_messages, write_tools
-from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Tool
+from .records import Answers, ArgumentPath, Call, Origin, Record, Role, Sample, Sources, Tool
 from .schema import declared, from_pointer, outline, to_pointer
 from .sharing import memoized
 
@@ -75,27 +75,29 @@ class Pair(Record, frozen=True):
 
 
 def _align_arguments(model: Tool | None, tool: Tool) -> list[AlignedArgument]:
-    """In the canonical order, then those that only one side has. Rows may share the list."""
+    """In the canonical order, then those that only one side has. Rows may share the entries."""
     paths, sources = outline(tool.parameters).paths, tool.origin.arguments
     if model is None:
         return [_entry(sources.get(path), None, path) for path in sorted(paths)]
-    return _joined(model.parameters, model.origin.arguments, paths, sources)
+    origins = model.origin.arguments
+    unchanged = _aligned_with_itself(model.parameters, origins)
+    if sources == origins and paths == unchanged.keys():
+        return [*unchanged.values()]
+
+    now = {source: path for path, source in sources.items() if path in paths}
+    kept, lost, added = [], [], set(paths)
+    for path, entry in unchanged.items():
+        if new := now.get(origins[path]):
+            kept.append(entry if new == path else _entry(origins[path], path, new))
+            added.discard(new)
+        else:
+            lost.append(_entry(origins[path], path, None))
+    return kept + [_entry(sources.get(path), None, path) for path in sorted(added)] + lost
 
 
 @memoized
-def _joined(
-    canonical: Json,
-    origins: dict[ArgumentPath, ArgumentPath],
-    paths: frozenset[ArgumentPath],
-    sources: dict[ArgumentPath, ArgumentPath],
-) -> list[AlignedArgument]:
-    now = {source: path for path, source in sources.items() if path in paths}
-    kept, lost, added = list[AlignedArgument](), list[AlignedArgument](), set(paths)
-    for path in declared(canonical):
-        if source := origins.get(path):
-            added.discard(new := now.get(source))
-            (kept if new else lost).append(_entry(source, path, new))
-    return kept + [_entry(sources.get(path), None, path) for path in sorted(added)] + lost
+def _aligned_with_itself(schema: Json, origins: Sources) -> dict[ArgumentPath, AlignedArgument]:
+    return {path: _entry(origins[path], path, path) for path in declared(schema) if path in origins}
 
 
 def _entry(

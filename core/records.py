@@ -13,6 +13,7 @@ from .jsontext import Json
 
 # The keys that lead to an argument. Array levels are skipped.
 ArgumentPath = tuple[str, ...]
+Sources = dict[ArgumentPath, ArgumentPath]  # for each argument, its path now and its path in the source
 Role = Literal["same", "twin", "decoy", "duplicate", "distractor"]
 OMITTABLE = ""  # among an argument's accepted values, it means "may be left out"
 
@@ -32,7 +33,7 @@ class Origin(Record, frozen=True):
     role: Role = "distractor"
     position: int | None = None
     name: str | None = None
-    arguments: dict[ArgumentPath, ArgumentPath] = {}  # path now -> path in the source
+    arguments: Sources = {}
 
 
 class Tool(Record, frozen=True):

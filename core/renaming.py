@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 from .jsontext import Json
 from .mentions import Names, may_mention, replace_mentions, unambiguous
-from .records import Answers, ArgumentPath, Call, Message, Sample, Tool
+from .records import Answers, ArgumentPath, Call, Message, Sample, Sources, Tool
 from .schema import ArgumentRenaming, NameClash, outline, rewrite
 from .sharing import memoized, shared_like
 
@@ -75,13 +75,11 @@ class _Arguments(NamedTuple):
     words: list[tuple[str, str]]  # old and new, as text would have them
     table: Names
     parameters: Json
-    sources: dict[ArgumentPath, ArgumentPath]
+    sources: Sources
 
 
 @memoized
-def _renamed_arguments(
-    schema: Json, labels: Labels, sources: dict[ArgumentPath, ArgumentPath], in_descriptions: bool
-) -> _Arguments:
+def _renamed_arguments(schema: Json, labels: Labels, sources: Sources, in_descriptions: bool) -> _Arguments:
     # Values never change, so text that spells one must not change either.
     values, renaming = outline(schema).values, ArgumentRenaming(labels)
     words = [(path[-1], label) for path, label in labels.items() if path[-1] not in values]

@@ -14,7 +14,7 @@ import msgspec
 
 from .jsontext import Json
 
-_POOL_BYTES = 3 * 2**20  # of JSON. With all that is remembered, it takes some thirty times that.
+_POOL_BYTES = 3 * 2**20  # of JSON. With all that is memoized, it takes some thirty times that.
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,7 +1,6 @@
 """Tools that are offered beside the right ones, and are of no use."""
 
 import itertools
-import math
 import random
 from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Literal
@@ -38,12 +37,12 @@ class AddDistractors(Step, frozen=True):
         room = count if self.up_to is None else max(0, min(count, self.up_to - len(sample.tools)))
         if not (room and (called := sample.called_tools()) and _always_calls(sample)):
             return sample if self.vary else None
-        topic = _Topic(sample, called)
-        donors: Iterable[Donor] = context.index.shuffled(context.rng)
+        topic, index = _Topic(sample, called), context.index
+        donors: Iterable[Donor] = index.shuffled(context.rng)
         if self.pick == "similar":
-            donors = topic.ranked(context.index.donors)
+            donors = index.ranked(index.donors, topic.words)
         elif self.pick == "mixed" and context.rng.random() < 0.5:
-            donors = topic.ranked(itertools.islice(donors, _SHORTLIST))
+            donors = index.ranked(itertools.islice(donors, _SHORTLIST), topic.words)
         added = list(itertools.islice(_useless(donors, sample, topic), room))
         if not added:
             return sample if self.vary else None
@@ -116,10 +115,10 @@ class _Topic:
             or name <= self._in_parameters
         )
 
-    def ranked(self, donors: Iterable[Donor]) -> list[Donor]:
-        """The most similar first, by the cosine between sets of words, in which argument names count too."""
-        words = self._words.union(*map(argument_stems, self._called))
-        return sorted(donors, key=lambda d: len(words & d.words) / math.sqrt(len(d.words) or 1), reverse=True)
+    @property
+    def words(self) -> frozenset[str]:
+        """With those of the called tools' arguments."""
+        return self._words.union(*map(argument_stems, self._called))
 
 
 def _always_calls(sample: Sample) -> bool:

@@ -90,10 +90,6 @@ class Donor:
     def might_serve_anything(self) -> bool:
         return not self.name or not _CATCH_ALL.isdisjoint(self.name | self.description)
 
-    @cached_property
-    def words(self) -> frozenset[str]:
-        return stems(self.tool.name) | stems(self.tool.description) | argument_stems(self.tool)
-
 
 class Argument:
     """A described argument, with what is compared when one is to replace another."""
@@ -137,16 +133,25 @@ class DonorIndex:
             if (drawn := draw(left.bit_length())) < left:
                 yield donors.pop(drawn)
 
+    def ranked(self, donors: Iterable[Donor], words: frozenset[str]) -> list[Donor]:
+        """The most similar first, by the cosine between sets of words, in which argument names count too."""
+        bits, vectors = self._vectors
+        wanted = sum([bits[word] for word in words if word in bits])
+
+        def similarity(donor: Donor) -> float:
+            vector, norm = vectors[donor]
+            return (wanted & vector).bit_count() / norm
+
+        return sorted(donors, key=similarity, reverse=True)
+
     def arguments_like(self, old: Argument) -> list[Argument]:
         """Those of its shape and about its sizes. Beside a label, the name will not be shown."""
         if (key := (old.shape, old.text_size)) not in self._alike:
             sizes = _near(old.text_size)
             self._alike[key] = [new for new in self._by_shape.get(old.shape, ()) if new.text_size in sizes]
-        name, rest, is_labelled = _near(old.name_size), _near(old.rest_size), is_label(ARGUMENT, old.name)
+        name, rest = None if is_label(ARGUMENT, old.name) else _near(old.name_size), _near(old.rest_size)
         return [
-            new
-            for new in self._alike[key]
-            if (is_labelled or new.name_size in name) and new.rest_size in rest
+            new for new in self._alike[key] if (not name or new.name_size in name) and new.rest_size in rest
         ]
 
     def arguments_refusing(self, old: Argument) -> list[Argument]:
@@ -155,6 +160,17 @@ class DonorIndex:
             typical = [_EXAMPLES.get(name) for name in type_names(old.schema)]
             self._refusing[key] = [a for a in self._arguments if a.looks == old.looks and a.refuses(typical)]
         return self._refusing[key]
+
+    @cached_property
+    def _vectors(self) -> tuple[dict[str, int], dict[Donor, tuple[int, float]]]:
+        """A bit for each of the donors' words, and each donor's words as bits, with their norm."""
+        bits: dict[str, int] = {}
+        vectors = {}
+        for donor in self.donors:
+            words = stems(donor.tool.name) | stems(donor.tool.description) | argument_stems(donor.tool)
+            vector = sum([bits.setdefault(word, 1 << len(bits)) for word in words])
+            vectors[donor] = vector, math.sqrt(len(words) or 1)
+        return bits, vectors
 
     @cached_property
     def _arguments(self) -> list[Argument]:

@@ -27,9 +27,9 @@ class FreshNames:
         self._tools, self._number = len(sample.tools), 0
 
     def beside(self, name: str) -> str:
-        new, suffix = name, 1
+        new, suffix, is_labelled = name, 1, is_label(TOOL, name)
         while new == name or new in self._taken:
-            if is_label(TOOL, name):
+            if is_labelled:
                 self._number += 1
                 new = label(TOOL, self._number, self._tools)
             else:

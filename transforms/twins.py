@@ -3,16 +3,16 @@
 import itertools
 import random
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from ..core.jsontext import Json
-from ..core.records import OMITTABLE, Sample, Tool
+from ..core.records import OMITTABLE, Sample, Sources, Tool
 from ..core.renaming import ARGUMENT, is_label, rename
 from ..core.schema import ArgumentRenaming, outline
 from ..core.sharing import memoized, shared_like
-from .donors import PROSE, Argument, description_stems, of_the_same_kind, request_stems
+from .donors import PROSE, Argument, DonorIndex, description_stems, of_the_same_kind, request_stems
 from .phrases import DAMNING, HARMLESS, INFERIOR, inventions, most_like
 from .relabel import FreshNames
 from .step import Context, Step, one_of, shuffled
@@ -24,7 +24,7 @@ Uses = dict[str, list[Any]]  # the values that a tool's calls give to each argum
 
 _TRIES = 12
 _FEWEST_OFFERS = 4  # fewer would recur so often that they could be learnt by heart
-_CAMEL = re.compile("[a-z][A-Z]")
+_CAMEL_CASE = re.compile("[a-z][A-Z]")
 _BOUNDS = frozenset({"minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"})
 _IDLE_REMARKS = 0.2  # the share of the tools in swapped couples that gain a harmless sentence
 
@@ -122,24 +122,51 @@ def _swapped_alike(tool: Tool, used: Uses | None, request: frozenset[str], conte
     """The new argument has the old one's type, keywords and lengths, and is about something else."""
     if not (needed := _needed(tool, used)):
         return None
-    names = " ".join([tool.origin.name or "", *[path[-1] for path in tool.origin.arguments.values()]])
-    said = request.union(stems(names), stems(tool.description), _stems_in(tool.parameters))
-    separator = _separator(tool)
+    swaps = _swaps(tool.parameters, tool.origin.name or "", tool.origin.arguments, context.index)
+    said = request | stems(tool.description)
     for name in shuffled(needed, context.rng):
-        old = _argument(tool.parameters, name)
-        # Different words alone prove little: "location" would do for "city", and anything for "the value".
-        meaning = old.stems | stems(" ".join(tool.origin.arguments.get((name,), ())))
-        avoided = said.union(*of_the_same_kind(meaning))
-        offers = [] if old.is_vague else context.index.arguments_like(old)
-        offers = [offer for offer in offers if avoided.isdisjoint(offer.stems)]
+        old, avoided, offers = swaps.of(name)
+        offers = [offer for offer in offers if said.isdisjoint(offer.stems)]
         if len(offers) >= _FEWEST_OFFERS:
             offer = one_of(offers, context.rng)
             new: tuple[str, Json] | None = offer.name, offer.schema
         else:
-            new = _invented(old, avoided, separator, context.rng)
-        if new and (twin := _swapped(tool, name, *_styled(*new, old, separator))):
+            new = _invented(old, [said, *avoided], swaps.separator, context.rng)
+        if new and (twin := _swapped(tool, name, *_styled(*new, old, swaps.separator))):
             return twin
     return None
+
+
+class _Swap(NamedTuple):
+    old: Argument
+    avoided: list[frozenset[str]]  # what the tool speaks of, and each kind of value that `old` names
+    offers: list[Argument]  # which avoid all that
+
+
+class _Swaps:
+    """What may replace each argument of a tool, whatever the request."""
+
+    def __init__(self, schema: Json, name: str, sources: Sources, index: DonorIndex) -> None:
+        self._properties, self._sources, self._index = schema["properties"], sources, index
+        self._said = _stems_in(schema, name, *[path[-1] for path in sources.values()])
+        self._found: dict[str, _Swap] = {}
+        names = " ".join(self._properties)
+        self.separator = "" if _CAMEL_CASE.search(names) else "-" if "-" in names else "_"
+
+    def of(self, name: str) -> _Swap:
+        if name not in self._found:
+            old = Argument(name, self._properties[name])
+            # Other words alone prove little: "location" would do for "city", and anything for "the value".
+            meaning = old.stems | stems(" ".join(self._sources.get((name,), ())))
+            avoided = [self._said, *of_the_same_kind(meaning)]
+            offers = [] if old.is_vague else self._index.arguments_like(old)
+            for words in avoided:
+                offers = [offer for offer in offers if words.isdisjoint(offer.stems)]
+            self._found[name] = _Swap(old, avoided, offers)
+        return self._found[name]
+
+
+_swaps = memoized(_Swaps)
 
 
 def _swapped_for_another_type(tool: Tool, used: Uses | None, context: Context) -> Tool | None:
@@ -147,7 +174,7 @@ def _swapped_for_another_type(tool: Tool, used: Uses | None, context: Context) -
     if not (needed := _needed(tool, used)):
         return None
     name, said = one_of(needed, context.rng), stems(tool.description) | _stems_in(tool.parameters)
-    offers = context.index.arguments_refusing(_argument(tool.parameters, name))
+    offers = context.index.arguments_refusing(Argument(name, tool.parameters["properties"][name]))
     for _ in range(_TRIES if offers else 0):
         new = one_of(offers, context.rng)
         is_useless = said.isdisjoint(new.stems) and new.refuses(used[name] if used else ())
@@ -176,15 +203,10 @@ def _swappable(schema: Json) -> dict[str, Json]:
     return {name: node for name, node in properties if isinstance(node, dict) and node.get("description")}
 
 
-@memoized
-def _argument(schema: Json, name: str) -> Argument:
-    return Argument(name, schema["properties"][name])
-
-
-@memoized
-def _stems_in(schema: Json) -> frozenset[str]:
+def _stems_in(schema: Json, *more: str) -> frozenset[str]:
     known = outline(schema)
-    return description_stems(schema) | stems(" ".join([*known.values, *[path[-1] for path in known.paths]]))
+    names = [path[-1] for path in known.paths]
+    return description_stems(schema) | stems(" ".join({*known.values, *names, *more}))
 
 
 def _swapped(tool: Tool, old: str, name: str, schema: Json) -> Tool | None:
@@ -199,7 +221,7 @@ def _swapped(tool: Tool, old: str, name: str, schema: Json) -> Tool | None:
 
 
 def _invented(
-    old: Argument, avoided: frozenset[str], separator: str, rng: random.Random
+    old: Argument, avoided: list[frozenset[str]], separator: str, rng: random.Random
 ) -> tuple[str, Json] | None:
     """Only for a plain argument: an enum, a format or a default would still speak of the old meaning."""
     schema, text = old.schema, old.schema["description"]
@@ -215,15 +237,9 @@ def _invented(
     name_length, length = None if is_label(ARGUMENT, old.name) else len(old.name), len(text.removesuffix("."))
     drawn = inventions(str(item.get("type")), item is not schema, name_length, length, separator, rng)
     for words, meaning, padding in drawn:
-        if avoided.isdisjoint(stems(" ".join([*words, meaning]))):
+        if all(map(stems(" ".join([*words, meaning])).isdisjoint, avoided)):
             return "_".join(words), schema | {"description": meaning + padding}
     return None
-
-
-def _separator(tool: Tool) -> str:
-    """What parts the words of its arguments' names: nothing, in camel case."""
-    names = " ".join(tool.parameters.get("properties", ()))
-    return "" if _CAMEL.search(names) else "-" if "-" in names else "_"
 
 
 def _styled(name: str, schema: Json, old: Argument, separator: str) -> tuple[str, Json]:

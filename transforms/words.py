@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import re
+import sys
 from collections.abc import Collection
 
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
@@ -32,7 +33,7 @@ _FILLER = word_set(
 )
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def stems(text: str) -> frozenset[str]:
     """What a text is about. Texts rarely recur, but their tokens do."""
     found = [_common_stems(token) if len(token) < _LONG_TOKEN else _stems(token) for token in text.split()]
@@ -46,7 +47,7 @@ def _stems(token: str) -> tuple[str, ...]:
             found += [word[n : n + 2] for n in range(len(word) - 1)]
         elif len(word) > 1 and word not in _FILLER and not word.isdigit():
             found.append(_ENDING.sub("", word)[:_STEM])
-    return tuple(found)
+    return tuple(map(sys.intern, found))  # so that sets of them compare by identity
 
 
 _common_stems = functools.lru_cache(maxsize=2**15)(_stems)
