@@ -1,0 +1,156 @@
+"""Training, evaluation and serving read a model's output alike."""
+
+import json
+import re
+
+import openai
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+import tiny
+from cipr.core import NOTATIONS, Call, CiprError
+from cipr.core.protocols.chat_completions import ChatRequest
+from cipr.evaluator import Evaluation, evaluate
+from cipr.trainer import Policy
+from helpers import TIMER, WEATHER, build_records, read_jsonl, record, sample, user
+from scripted import chunk, completion, endpoint, proxy
+
+OSLO = ("get_weather", {"city": "Oslo"})
+TAG = ("get_weather", {"city": "a </think> b"})
+FIVE = ("set_timer", {"minutes": 5})
+MALFORMED = None
+
+# An output, and its reasoning, content and calls. `{oslo}` stands for that call, as a notation writes it.
+REASONED = [
+    ("Maybe\n{five} no.</think>Hello", "Maybe\n{five} no.", "Hello", []),
+    ("Maybe\n{broken}\n</think>\n\nSure.\n{oslo}", "Maybe\n{broken}", "Sure.", [OSLO]),
+    ("Hm.</think>{tag}", "Hm.", "", [TAG]),
+    ("Hm.</think>Hi </think> there", "Hm.", "Hi </think> there", []),
+    ("Hm.</think>\n{broken}", "Hm.", "", MALFORMED),
+]
+AWKWARD = [
+    *REASONED,
+    ("  Hello [you] <b>.\n", "", "Hello [you] <b>.", []),
+    ("Before.\n{oslo}\nBetween.\n{five}\nAfter.", "", "Before.\nBetween.\nAfter.", [OSLO, FIVE]),
+    ("Sure.\n{tag}", "", "Sure.", [TAG]),
+    ("\n<think>\n{five}\n</think>\n{oslo}", "{five}", "", [OSLO]),
+    ("<think>Perhaps\n{oslo}", "Perhaps\n{oslo}", "", []),
+    ("<think>a</think><think>b</think>\n{oslo}", "a", "<think>b</think>", [OSLO]),
+    ("Put it between <think> and </think>.", "", "Put it between <think> and </think>.", []),
+    ("<thinking>\n{five}</thinking>\n{oslo}", "", "<thinking>\n{five}</thinking>", [OSLO]),
+    ("Wait.\n{oslo}\n{broken}", "", "Wait.", MALFORMED),
+]
+
+
+def spellings(notation):
+    made = {"oslo": OSLO, "tag": TAG, "five": FIVE}
+    texts = {key: NOTATIONS[notation].write_calls([Call(*call)]) for key, call in made.items()}
+    return texts | {"broken": texts["oslo"].partition("Oslo")[0]}
+
+
+def plain(message):
+    return message.reasoning, message.content, [(call.name, call.arguments) for call in message.calls]
+
+
+def answering(choices):
+    """An endpoint that gives the choice whose number is in the request. A stream has a letter a chunk."""
+
+    def script(body, handler):
+        choice = choices[int(re.search(r"Case (\d+)", str(body))[1])]
+        if not body.get("stream"):
+            return {"choices": [choice]}
+        message = dict(choice["message"])
+        letters = [chunk(content=letter) for letter in message.pop("content", None) or ""]
+        return handler.stream([chunk(**message), *letters, chunk(choice["finish_reason"])])
+
+    return endpoint(script)
+
+
+def evaluated(folder, server, count, **settings):
+    """The stored outputs, by case."""
+    steps = {"canonicalize": False, "perturbations": {"order": ["shuffle_tools"]}}
+    data = build_records(folder, [record(f"Case {n}", tools=[WEATHER, TIMER]) for n in range(count)], **steps)
+    out, url = folder / "run", server.url
+    evaluate(
+        Evaluation(data=str(data.folder), model="m", out=str(out), endpoint=url, concurrency=1, **settings)
+    )
+    cases = (int(re.search(r"Case (\d+)", str(request["body"]))[1]) for request in server.requests)
+    return dict(zip(cases, (line["output"] for line in read_jsonl(out / "outputs.jsonl")), strict=True))
+
+
+def served(client, number):
+    """The reasoning, content and calls that the official client gets: whole, and streamed."""
+    request = {"model": "m", "messages": [user(f"Case {number}")], "tools": [WEATHER, TIMER]}
+    state = ChatCompletionStreamState()
+    for each in client.chat.completions.create(stream=True, **request):
+        state.handle_chunk(each)
+    for response in (client.chat.completions.create(**request), state.current_completion_snapshot):
+        message = response.choices[0].message
+        calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+        yield getattr(message, "reasoning_content", None) or "", message.content or "", calls
+
+
+@pytest.mark.parametrize("notation", ["hermes", "qwen-xml", "toolrl", "pythonic"])
+@pytest.mark.parametrize(("thinking", "table"), [("off", AWKWARD), ("on", REASONED)], ids=["off", "on"])
+def test_rollout_evaluator_and_proxy_agree(tmp_path, notation, thinking, table):
+    words, thinks = spellings(notation), thinking == "on"
+    rows = [(*(text.format(**words) for text in row[:3]), row[3]) for row in table]
+    template = tiny.real_template("qwen3_5_think") if thinks else tiny.CHATML  # the first opens the reasoning
+    policy = Policy(tiny.model(), tiny.tokenizer(template=template), notation, thinks)
+    chat = ChatRequest(sample(), NOTATIONS[notation], thinks)
+    settings = {"notation": notation, "thinking": thinking, "names": "real"}
+    with (
+        answering([completion(row[0])["choices"][0] for row in rows]) as server,
+        proxy(server.url, **settings) as url,
+        openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client,
+    ):
+        stored = evaluated(tmp_path, server, len(rows), **settings)
+        for number, (text, reasoning, content, calls) in enumerate(rows):
+            whole, streamed = served(client, number)
+            if calls is MALFORMED:
+                with pytest.raises(CiprError):
+                    policy.parse(text, sample().tools)
+                assert stored[number]["malformed"]
+                assert whole[0] == reasoning and whole[1].startswith(content) and not whole[2]
+                assert whole[1].endswith(words["broken"].strip())
+            else:
+                expected = reasoning, content, calls
+                assert plain(policy.parse(text, sample().tools)) == expected
+                assert plain(chat.parse({"content": text}, "stop")) == whole == expected
+            assert list(map(tuple, stored[number].get("calls", []))) == whole[2] == streamed[2]
+            # With thinking off, text goes out before a closing tag can show it to be reasoning.
+            early = "" if thinks else r"(?:.*\n</think>\n\n)?"
+            assert streamed[0] == whole[0] and re.fullmatch(
+                early + re.escape(whole[1]), streamed[1], re.DOTALL
+            )
+
+
+def function(name, arguments):
+    return {"name": name, "arguments": json.dumps(arguments)}
+
+
+def listed(*calls):
+    return [{"index": n, "id": f"c{n}", "function": function(*call)} for n, call in enumerate(calls)]
+
+
+HERMES = spellings("hermes")
+# A message in which a server has parsed calls itself, its `finish_reason`, and the calls that it makes.
+SERVER_PARSED = [
+    ({"tool_calls": listed(OSLO), "function_call": function(*OSLO)}, "tool_calls", [OSLO]),
+    ({"tool_calls": listed(OSLO), "content": HERMES["five"]}, "tool_calls", [OSLO, FIVE]),
+    ({"content": f"{HERMES['oslo']} would be one way, but"}, "max_tokens", []),
+]
+
+
+def test_evaluator_and_proxy_agree_on_what_a_server_adds(tmp_path):
+    choices = [{"message": {"role": "assistant"} | m, "finish_reason": end} for m, end, _ in SERVER_PARSED]
+    settings = {"notation": "hermes", "thinking": "on", "names": "real"}
+    with (
+        answering(choices) as server,
+        proxy(server.url, **settings) as url,
+        openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client,
+    ):
+        stored = evaluated(tmp_path, server, len(choices), **settings)
+        for number, (*_, calls) in enumerate(SERVER_PARSED):
+            assert [turn[2] for turn in served(client, number)] == [calls, calls]
+            assert list(map(tuple, stored[number].get("calls", []))) == calls
