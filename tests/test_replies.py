@@ -138,6 +138,7 @@ HERMES = spellings("hermes")
 SERVER_PARSED = [
     ({"tool_calls": listed(OSLO), "function_call": function(*OSLO)}, "tool_calls", [OSLO]),
     ({"tool_calls": listed(OSLO), "content": HERMES["five"]}, "tool_calls", [OSLO, FIVE]),
+    ({"tool_calls": listed(OSLO), "content": HERMES["oslo"]}, "tool_calls", [OSLO]),
     ({"content": f"{HERMES['oslo']} would be one way, but"}, "max_tokens", []),
 ]
 

@@ -389,8 +389,12 @@ def listed_calls(message: Json) -> list[Json]:
 
 
 def with_listed_calls(reply: ParsedReply, listed: Iterable[Json]) -> ParsedReply:
-    """Put the calls that a server has parsed before those in the text. Some do so even if given no tools."""
-    return reply.replace(attempts=(*map(_read_attempt, listed), *reply.attempts))
+    """Put the calls that a server has parsed before those in the text.
+
+    Some servers parse calls even when they are given no tools, and some leave a copy in the text.
+    """
+    parsed = tuple(map(_read_attempt, listed))
+    return reply.replace(attempts=(*parsed, *(each for each in reply.attempts if each not in parsed)))
 
 
 def _read_attempt(call: Json) -> Attempt:
