@@ -128,7 +128,7 @@ class ReplyParser(Record, frozen=True):
 def _first_call(text: str, syntax: Syntax) -> int:
     """Where it opens, or -1. Reasoning may quote any tag."""
     _, answer = split_reasoning(text)
-    return syntax.find_calls(text, len(text) - len(answer))
+    return syntax.find_calls(text, len(text) - len(answer) + after_musing(answer))
 
 
 def unsettled_from(ending: re.Pattern[str], text: str, start: int = 0) -> int:

@@ -38,6 +38,8 @@ AWKWARD = [
     ("<think>a</think><think>b</think>\n{oslo}", "a", "<think>b</think>", [OSLO]),
     ("Put it between <think> and </think>.", "", "Put it between <think> and </think>.", []),
     ("<thinking>\n{five}</thinking>\n{oslo}", "", "<thinking>\n{five}</thinking>", [OSLO]),
+    ("<thinking>Hm.</thinking>{oslo}", "", "<thinking>Hm.</thinking>", [OSLO]),
+    ("<thinking>Hm.</thinking>{broken}", "", "<thinking>Hm.</thinking>", MALFORMED),
     ("Wait.\n{oslo}\n{broken}", "", "Wait.", MALFORMED),
 ]
 

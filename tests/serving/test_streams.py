@@ -163,7 +163,17 @@ def test_text_comes_back_the_same_however_it_arrives(parts):
 @settings(max_examples=150)
 @given(data=st.data(), thinking=st.booleans())
 def test_nothing_is_given_out_that_the_whole_text_would_take_back(notation, data, thinking):
-    tags = ["<think>", "</think>", "<response>", "</response>", "<tool_call>", "[f(", *"a \n<["]
+    tags = [
+        "<think>",
+        "</think>",
+        "<thinking>",
+        "</thinking>",
+        "<response>",
+        "</response>",
+        "<tool_call>",
+        "[f(",
+        *"a \n<[",
+    ]
     said = "".join(data.draw(st.lists(st.sampled_from([*tags, notation.write_turn(reply(call("f")))]))))
     parser = ReplyParser(notation, thinking)
     whole = parser.parse(said, EXCHANGE.request.tools)
