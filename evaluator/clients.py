@@ -137,7 +137,7 @@ class EndpointClient(Client):
     async def _complete(self, request: EvalRequest) -> EvalResponse:
         generation, thinking = self._generation, self._generation.thinking
         notation = NOTATIONS.get(generation.notation)
-        chat = ChatRequest(request.shown, notation, bool(thinking), generation.one_system_message)
+        chat = ChatRequest(request.shown, notation, thinking, generation.one_system_message)
         must_call = request.followup and request.followup.must_call
         body: Json = {
             "model": generation.model,

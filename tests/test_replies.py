@@ -19,6 +19,7 @@ OSLO = ("get_weather", {"city": "Oslo"})
 TAG = ("get_weather", {"city": "a </think> b"})
 FIVE = ("set_timer", {"minutes": 5})
 MALFORMED = None
+REORDERED = {"canonicalize": False, "perturbations": {"order": ["shuffle_tools"]}}
 
 # An output, and its reasoning, content and calls. `{oslo}` stands for that call, as a notation writes it.
 REASONED = [
@@ -70,8 +71,7 @@ def answering(choices):
 
 def evaluated(folder, server, count, **settings):
     """The stored outputs, by case."""
-    steps = {"canonicalize": False, "perturbations": {"order": ["shuffle_tools"]}}
-    data = build_records(folder, [record(f"Case {n}", tools=[WEATHER, TIMER]) for n in range(count)], **steps)
+    data = build_records(folder, [record(f"Case {n}") for n in range(count)], **REORDERED)
     out, url = folder / "run", server.url
     evaluate(
         Evaluation(data=str(data.folder), model="m", out=str(out), endpoint=url, concurrency=1, **settings)
@@ -157,3 +157,20 @@ def test_evaluator_and_proxy_agree_on_what_a_server_adds(tmp_path):
         for number, (*_, calls) in enumerate(SERVER_PARSED):
             assert [turn[2] for turn in served(client, number)] == [calls, calls]
             assert list(map(tuple, stored[number].get("calls", []))) == calls
+
+
+@pytest.mark.parametrize(("thinking", "is_sent"), [("auto", True), ("on", True), ("off", False)])
+def test_earlier_reasoning_is_sent_unless_thinking_is_off(tmp_path, thinking, is_sent):
+    earlier = {"role": "assistant", "content": "Hello.", "reasoning_content": "A greeting.", "weight": 0}
+    history = [user("Hi"), earlier, user("Case 0")]
+    data = build_records(tmp_path, [record(messages=[*history, record()["messages"][-1]])], **REORDERED)
+    with (
+        endpoint(lambda *_: completion("No.")) as server,
+        proxy(server.url, thinking=thinking) as url,
+        openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client,
+    ):
+        client.chat.completions.create(model="m", messages=history, tools=[WEATHER])
+        settings = {"model": "m", "endpoint": server.url, "thinking": thinking}
+        evaluate(Evaluation(data=str(data.folder), out=str(tmp_path / "run"), **settings))
+    assert len(server.requests) > 1
+    assert {"A greeting." in str(request["body"]) for request in server.requests} == {is_sent}

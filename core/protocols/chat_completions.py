@@ -325,7 +325,9 @@ class ChatRequest:
         self._tools, self._notation = request.tools, notation
         self._parser = ReplyParser(notation, bool(thinking))
         messages = with_one_system_message(request.messages) if one_system_message else request.messages
-        self._messages = [m if thinking else m.replace(reasoning="") for m in in_call_order(messages)]
+        self._messages = [
+            m.replace(reasoning="") if thinking is False else m for m in in_call_order(messages)
+        ]
         names = [tool.name for tool in request.tools] + [call.name for call in request.calls()]
         self._sent = {} if notation else api_names(names)
 
