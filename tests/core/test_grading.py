@@ -4,6 +4,7 @@ import random
 import pytest
 
 from cipr.core import Call, CiprError, Message, Tool, grade, read_sample
+from cipr.core.grading import grade_picks
 from cipr.core.grading.bfcl import read_literal
 from cipr.core.linking import link_calls
 from cipr.core.records import Answers
@@ -167,3 +168,20 @@ def test_odd_values_are_wrong_and_never_raise():
     source = link_calls(sample().replace(answers=answers))
     for value in (["text"], [None], 10**400, {"k": 1}):
         assert not grade(source, Message("assistant", calls=(Call("get_weather", {"city": value}),))).correct
+
+
+@pytest.mark.parametrize(
+    ("picks", "failure"),
+    [
+        (["get_weather", "set_timer"], None),
+        (["set_timer", "set_timer"], None),  # the second is read after the reference's own first call
+        (["forecast", "set_timer"], None),
+        (["get_weather", "get_weather"], "wrong_tool"),
+        (["other", "set_timer"], "unknown_tool"),
+    ],
+)
+def test_a_first_pick_may_come_from_any_accepted_answer(picks, failure):
+    made, tools = assistant(OSLO, call("set_timer")), [WEATHER, tool("set_timer"), tool("forecast")]
+    source = sample(messages=[user("Go."), made], tools=tools)
+    answers = Answers("calls", (source.messages[1].calls, (Call("forecast", {}),)))
+    assert grade_picks(link_calls(source.replace(answers=answers)), picks).failure == failure
