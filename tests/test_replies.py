@@ -100,10 +100,10 @@ def test_rollout_evaluator_and_proxy_agree(tmp_path, notation, thinking, table):
     template = tiny.real_template("qwen3_5_think") if thinks else tiny.CHATML  # the first opens the reasoning
     policy = Policy(tiny.model(), tiny.tokenizer(template=template), notation, thinks)
     chat = ChatRequest(sample(), NOTATIONS[notation], thinks)
-    settings = {"notation": notation, "thinking": thinking, "names": "real"}
+    settings = {"notation": notation, "thinking": thinking}
     with (
         answering([completion(row[0])["choices"][0] for row in rows]) as server,
-        proxy(server.url, **settings) as url,
+        proxy(server.url, names="real", **settings) as url,
         openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client,
     ):
         stored = evaluated(tmp_path, server, len(rows), **settings)
@@ -147,10 +147,10 @@ SERVER_PARSED = [
 
 def test_evaluator_and_proxy_agree_on_what_a_server_adds(tmp_path):
     choices = [{"message": {"role": "assistant"} | m, "finish_reason": end} for m, end, _ in SERVER_PARSED]
-    settings = {"notation": "hermes", "thinking": "on", "names": "real"}
+    settings = {"notation": "hermes", "thinking": "on"}
     with (
         answering(choices) as server,
-        proxy(server.url, **settings) as url,
+        proxy(server.url, names="real", **settings) as url,
         openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client,
     ):
         stored = evaluated(tmp_path, server, len(choices), **settings)
