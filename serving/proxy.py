@@ -33,6 +33,7 @@ _JSON = {"content-type": "application/json"}
 # More is translated on a thread, or all other streams would stall meanwhile.
 _QUICK_BYTES, _QUICK_TOOL_BYTES = 2**18, 2**15
 
+# Headers, by how their names begin.
 _SENT_ON = ("openai-", "x-request-id", "traceparent", "tracestate")
 _SENT_BACK = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry", "openai-")
 
@@ -158,9 +159,8 @@ class Proxy:
         async with self._upstream.open(CHAT, request.body if request else body, headers) as response:
             if not (request and response.is_success):
                 return await self._relay(response, client)
-            translator = ResponseTranslator(
-                request, functools.partial(self._ask, headers) if self._repair else None
-            )
+            ask = functools.partial(self._ask, headers) if self._repair else None
+            translator = ResponseTranslator(request, ask)
             try:
                 if _is_stream(response):
                     async with contextlib.aclosing(self._events(translator, response)) as events:

@@ -24,7 +24,8 @@ REORDERED = {"canonicalize": False, "perturbations": {"order": ["shuffle_tools"]
 # An output, and its reasoning, content and calls. `{oslo}` stands for that call, as a notation writes it.
 REASONED = [
     ("Maybe\n{five} no.</think>Hello", "Maybe\n{five} no.", "Hello", []),
-    ("Maybe\n{broken}\n</think>\n\nSure.\n{oslo}", "Maybe\n{broken}", "Sure.", [OSLO]),
+    ("Maybe\n{broken}\n</think>\n\nSure.", "Maybe\n{broken}", "Sure.", []),
+    ("Maybe\n{five}\n</think>\n\nSure.\n{oslo}", "Maybe\n{five}", "Sure.", [OSLO]),
     ("Hm.</think>{tag}", "Hm.", "", [TAG]),
     ("Hm.</think>Hi </think> there", "Hm.", "Hi </think> there", []),
     ("Hm.</think>\n{broken}", "Hm.", "", MALFORMED),
@@ -48,7 +49,7 @@ AWKWARD = [
 def spellings(notation):
     made = {"oslo": OSLO, "tag": TAG, "five": FIVE}
     texts = {key: NOTATIONS[notation].write_calls([Call(*call)]) for key, call in made.items()}
-    return texts | {"broken": texts["oslo"].partition("Oslo")[0]}
+    return texts | {"broken": texts["oslo"].partition("slo")[0]}
 
 
 def plain(message):
@@ -114,17 +115,15 @@ def test_rollout_evaluator_and_proxy_agree(tmp_path, notation, thinking, table):
                     policy.parse(text, sample().tools)
                 assert stored[number]["malformed"]
                 assert whole[0] == reasoning and whole[1].startswith(content) and not whole[2]
-                assert whole[1].endswith(words["broken"].strip())
+                assert whole[1].endswith(words["broken"])
             else:
                 expected = reasoning, content, calls
                 assert plain(policy.parse(text, sample().tools)) == expected
                 assert plain(chat.parse({"content": text}, "stop")) == whole == expected
             assert list(map(tuple, stored[number].get("calls", []))) == whole[2] == streamed[2]
             # With thinking off, text goes out before a closing tag can show it to be reasoning.
-            early = "" if thinks else r"(?:.*\n</think>\n\n)?"
-            assert streamed[0] == whole[0] and re.fullmatch(
-                early + re.escape(whole[1]), streamed[1], re.DOTALL
-            )
+            early = "" if thinks else r"(?s:.*\n</think>\n+)?"
+            assert streamed[0] == whole[0] and re.fullmatch(early + re.escape(whole[1]), streamed[1])
 
 
 def function(name, arguments):
