@@ -125,6 +125,7 @@ def test_the_page_stands_alone_and_shows_data_as_text(tmp_path):
         for n in range(20)
     ]
     manifest = {"splits": {"train": 0.5, "test": 0.5}, "canonicalize": {"mentions": []}}
+    manifest["perturbations"] = {"twins": [{"add_twins": {"balanced": False}}]}  # only twins differ
     dataset = build_records(tmp_path, [*records, record(messages=[{"role": MARKUP}])], **manifest)
     report(dataset.folder)
     with sync_playwright() as playwright:

@@ -43,8 +43,10 @@ def shards(dataset):
     return {shard.path for shard in dataset.info.shards}
 
 
-def test_load_dataset_and_training_read_the_same_rows_back(hub, tmp_path):
+def test_load_dataset_and_training_read_the_same_rows_back(hub, tmp_path, monkeypatch):
     import tiny
+    from cipr.trainer.cli import main as train
+    from cipr.trainer.hub import open_dataset
 
     manifest = {"sources": [str(DEMO)], "splits": {"train": 0.7, "test": 0.3}}
     dataset = build(
@@ -57,22 +59,21 @@ def test_load_dataset_and_training_read_the_same_rows_back(hub, tmp_path):
 
     code = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
     code += f"""
-from cipr.trainer.hub import open_dataset
-ours = open_dataset("{REPO}@v1")
-loaded = {{name: load_dataset("{REPO}", name, revision="v1") for name in ("twins", "b")}}
-read = [[list(r), list(ours.rows(name, split))] for name in loaded for split, r in loaded[name].items()]
-print(json.dumps([list(rows), read]))
+loaded = [load_dataset("{REPO}", name, revision="v1") for name in ("twins", "b")]
+print(json.dumps([list(rows), [list(split) for splits in loaded for split in splits.values()]]))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    local = [list(dataset.rows(name, split)) for name in ("twins", "b") for split in ("train", "test")]
-    assert json.loads(done.stdout) == [local[0], [[rows, rows] for rows in local]]
+    parts = [(name, split) for name in ("twins", "b") for split in ("train", "test")]
+    local, ours = [list(dataset.rows(*part)) for part in parts], open_dataset(f"{REPO}@v1")
+    assert json.loads(done.stdout) == [local[0], local]
+    assert [list(ours.rows(*part)) for part in parts] == local
 
     _, *flags = shlex.split(re.search(r"```sh\n(.*?)```", card, re.DOTALL)[1])
     tiny.save(tmp_path / "MODEL")
-    command = [sys.executable, "-m", "cipr.trainer", *flags, "--max-steps", "1", "--batch-size", "2"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    trained = CliRunner().invoke(train, [*flags, "--max-steps", "1", "--batch-size", "2"])
+    assert trained.exit_code == 0, trained.output
     assert json.loads((tmp_path / "run/cipr.json").read_text())["dataset_hash"] == dataset.hash
 
 
