@@ -62,7 +62,8 @@ def build(
             raise CiprError("workers and limit should be at least 1")
         storage = Storage(place)
         executor = stack.enter_context(contextlib.closing(make_executor(engine, workers, address)))
-        _Build(parsed, storage, executor, limit).run(file and Owner.of(file, storage), reuse, overwrite)
+        owner = Owner.of(file, storage) if file else None
+        _Build(parsed, storage, executor, limit).run(owner, reuse, overwrite)
     return Dataset(place)
 
 
