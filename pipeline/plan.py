@@ -61,7 +61,7 @@ class Plan:
     """What every worker is told."""
 
     manifest: Manifest
-    readings: list[FileReader]
+    readers: list[FileReader]
     donors: dict[str, tuple[Tool, ...]]  # by split
 
 
@@ -77,8 +77,8 @@ def make_plan(
     manifest: Manifest, inputs: list[Input], donor_catalog: tuple[Tool, ...], out: Storage, limit: int | None
 ) -> tuple[Plan, Scan]:
     """One scan, which parses only the donors' records and those that `where` or `dedupe` must see."""
-    readings, kept = [file.reader for file in inputs], Counter[int]()
-    donors = DonorPicker(manifest, readings, donor_catalog)
+    readers, kept = [file.reader for file in inputs], Counter[int]()
+    donors = DonorPicker(manifest, readers, donor_catalog)
     digests = array("Q")
     stored: list[Future[Slice]] = []
     with (
@@ -100,7 +100,7 @@ def make_plan(
     ordered.sort()
     repeats = int((ordered[1:] == ordered[:-1]).sum())
     scan = Scan([each.result() for each in stored], kept, selection.filtered, repeats)
-    return Plan(manifest, readings, donors.draw()), scan
+    return Plan(manifest, readers, donors.draw()), scan
 
 
 def _store(number: int, records: list[Numbered], out: Storage) -> Slice:
@@ -116,18 +116,18 @@ class DonorPicker:
     Each split lends to itself. So nothing leaks into training, and no tool stands out as familiar.
     """
 
-    def __init__(self, manifest: Manifest, readings: list[FileReader], catalog: tuple[Tool, ...]) -> None:
-        self._manifest, self._readings, self._catalog = manifest, readings, catalog
+    def __init__(self, manifest: Manifest, readers: list[FileReader], catalog: tuple[Tool, ...]) -> None:
+        self._manifest, self._readers, self._catalog = manifest, readers, catalog
         self._rng = random.Random(f"{manifest.seed}/donors")
         # By the split that a source fixes. The others' records do not show theirs until they are parsed.
-        self._reservoirs: dict[str | None, list[Numbered]] = {reading.split: [] for reading in readings}
+        self._reservoirs: dict[str | None, list[Numbered]] = {reader.split: [] for reader in readers}
         self._seen = Counter[str | None]()
         least = min(manifest.splits.shares.values(), default=_LENDERS / _MOST_LENDERS)
         self._unsplit_records = min(math.ceil(_LENDERS / least), _MOST_LENDERS)
 
     def consider(self, records: Iterable[Numbered]) -> None:
         for index, raw in records:
-            split = self._readings[index].split
+            split = self._readers[index].split
             reservoir, size = self._reservoirs[split], _LENDERS if split else self._unsplit_records
             self._seen[split] += 1
             slot = int(self._rng.random() * self._seen[split]) if len(reservoir) == size else len(reservoir)
@@ -135,14 +135,14 @@ class DonorPicker:
                 reservoir[slot : slot + 1] = [(index, raw)]
 
     def draw(self) -> dict[str, tuple[Tool, ...]]:
-        splits = self._manifest.splits
+        splits, context = self._manifest.splits, Context(self._rng)
         found: dict[str, dict[tuple[str, str], Tool]] = {
             split: {} for split in (*splits.names, *self._reservoirs) if split
         }
         for own, sample in self._catalog_samples() if self._catalog else self._samples():
             # Prepared first, or what `prepare` removes would come back inside twins.
             with contextlib.suppress(CiprError):  # a shard reports a step that fails
-                prepared, _ = perturb(sample, self._manifest.prepare, Context(self._rng), aligned=False)
+                prepared, _ = perturb(sample, self._manifest.prepare, context, aligned=False)
                 for split in [own] if own else found:
                     for tool in prepared.tools:
                         if splits.may_lend(tool.name, split):
@@ -160,10 +160,10 @@ class DonorPicker:
         lent = Counter[str]()
         for reservoir in self._reservoirs.values():
             for index, raw in self._rng.sample(reservoir, len(reservoir)):
-                reading = self._readings[index]
+                reader = self._readers[index]
                 with contextlib.suppress(CiprError):  # its own shard reports it
-                    sample = reading.sample(raw, self._manifest.sources[reading.source])
-                    split, sample = self._manifest.splits.assign(sample, reading.split)
+                    sample = reader.sample(raw, self._manifest.sources[reader.source])
+                    split, sample = self._manifest.splits.assign(sample, reader.split)
                     lent[split] += 1
                     if lent[split] <= _LENDERS:
                         yield split, sample

@@ -78,7 +78,7 @@ class PairBuilder:
     def __init__(self, plan: Plan) -> None:
         self.manifest, self._pool, rng = plan.manifest, Pool(), random.Random()
         self._options = list(dict.fromkeys(p.canonicalize for p in self.manifest.perturbations.values()))
-        self._readers = [reader.replace(catalog=_shared(reader.catalog)) for reader in plan.readings]
+        self._readers = [reader.replace(catalog=_shared(reader.catalog)) for reader in plan.readers]
         self._contexts = defaultdict(
             lambda: Context(rng),
             {split: Context(rng, _shared(tools)) for split, tools in plan.donors.items()},

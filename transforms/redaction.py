@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import random
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -46,7 +45,7 @@ class Redact(Step, frozen=True):
         found = [each for each in whole.find() if each.kind in self.kinds]
         if not found:
             return sample
-        stand_ins = _StandIns(found, whole.text, context.rng)
+        stand_ins = _StandIns(found, whole.text, context)
         notes = {f"a stand-in for each {NOUNS[each.kind]}" for each in found}
         changed: Sample = _rewritten(sample, functools.cache(stand_ins.put_into), notes)
         return changed.noting(*notes)
@@ -55,9 +54,9 @@ class Redact(Step, frozen=True):
 class _StandIns:
     """One for each value of a sample, put wherever the value stands, even where nothing gives it away."""
 
-    def __init__(self, found: list[Found], text: str, rng: random.Random) -> None:
-        fake = _faker()
-        fake.seed_instance(rng.getrandbits(64))
+    def __init__(self, found: list[Found], text: str, context: Context) -> None:
+        fake = context.faker
+        fake.seed_instance(context.rng.getrandbits(64))
         self._chosen: dict[tuple[Kind, str], str] = {}
         taken = set(re.findall(r"\w+@example\.\w+", text.lower()) if "@example." in text.lower() else ())
         phones = {digits_of(each.value) for each in found if each.kind == "phone"}
@@ -96,13 +95,6 @@ class _StandIns:
             # Not a password such as "postgres", which is also a word.
             unusual = (m for m in words.finditer(view.text) if len(m[0]) >= (16 if m[0].isalpha() else 6))
             yield from (Found(*m.span(), "key", m[0]) for m in unusual)
-
-
-@functools.cache
-def _faker() -> "Faker":
-    from faker import Faker
-
-    return Faker("en_US")
 
 
 def _last_digits(count: int) -> re.Pattern[str]:

@@ -10,6 +10,9 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+if TYPE_CHECKING:
+    from phonenumbers import PhoneNumber
+
 Kind = Literal["email", "phone", "card", "key"]
 NOUNS: dict[Kind, str] = {
     "email": "e-mail address",
@@ -20,6 +23,8 @@ NOUNS: dict[Kind, str] = {
 
 # What marks a value as made up. Such values are not reported, and stand-ins are made to match.
 EXAMPLE_KEY = "EXAMPLE"
+EXAMPLE_PHONE = "55501"  # before the last two digits: set aside for fiction in North America
+EXAMPLE_CARD = "000000"  # after the first two digits
 _EXAMPLE_DOMAIN = re.compile(r"[@.](?:example\.(?:com|org|net)|example|test|invalid|localhost)$")  # RFC 2606
 
 _ESCAPE = re.compile(
@@ -130,8 +135,8 @@ class Unescaped:
             for match in pattern.finditer(text)
             if match["value"] and detector.accepts(match["value"])
         ]
-        numerals = find_numerals(text) if "phone" in kinds or "card" in kinds else ()
-        found += [Found(*each, text[each.start : each.end]) for each in numerals if each.kind in kinds]
+        if "phone" in kinds or "card" in kinds:
+            found += [each for each in _find_numerals(text) if each.kind in kinds]
         return _apart(found)
 
 
@@ -143,16 +148,9 @@ def _apart(spans: Iterable[Found]) -> Iterator[Found]:
             yield span
 
 
-if TYPE_CHECKING:
-    from phonenumbers import PhoneNumber
-
 # Telling phone and card numbers from other runs of digits, by their form and by the words before them.
 # `phonenumbers` knows which numbers each country has, and how it groups them. Its own matcher needs to be
 # told the country, and passes over a number with a slip in it: it is asked only where the form leaves doubt.
-
-# What marks a number as made up. Such numbers are not reported, and stand-ins are made to match.
-EXAMPLE_PHONE = "55501"  # before the last two digits: set aside for fiction in North America
-EXAMPLE_CARD = "000000"  # after the first two digits
 
 _SPACES, _DASHES = " \xa0\u2009\u202f", "\\-\u2010-\u2013"
 _GAP = rf"\)?+(?:[{_SPACES}]?[{_DASHES}/][{_SPACES}]?|[{_SPACES}.])?+\(?+"
@@ -198,12 +196,6 @@ _OTHER_LABEL = re.compile(
 )
 
 
-class Numeral(NamedTuple):
-    start: int
-    end: int
-    kind: Literal["phone", "card"]
-
-
 _Hint = Literal["phone", "cue", "card", "other", None]
 
 
@@ -215,7 +207,7 @@ def passes_luhn(digits: str) -> bool:
     return sum(sum(divmod(int(d) * (1 + n % 2), 10)) for n, d in enumerate(reversed(digits))) % 10 == 0
 
 
-def find_numerals(text: str) -> Iterator[Numeral]:
+def _find_numerals(text: str) -> Iterator[Found]:
     """A run may hold several numbers, or a number and a count, so it is cut at its spaces."""
     last_end = 0
     hint: _Hint = None
@@ -240,7 +232,7 @@ def find_numerals(text: str) -> Iterator[Numeral]:
 
 def _read(
     text: str, chunks: list[re.Match[str]], hint: _Hint, follows_a_break: bool
-) -> tuple[Numeral | None, int]:
+) -> tuple[Found | None, int]:
     """The number that begins with the first chunk, and how many chunks it takes. A made-up one is None."""
     start, head = chunks[0].start(), chunks[0][0]
     if not follows_a_break and head.isdigit() and len(head) != 4 and len(head) < 14:
@@ -267,11 +259,11 @@ def _read(
             phones.append((value, span, taken))
     if cards:
         _, taken, place = max(cards)
-        return place and Numeral(*place, "card"), taken
+        return place and Found(*place, "card", text[slice(*place)]), taken
     if not phones:
         return None, 0
     _, span, taken = max(phones, key=lambda each: (len(phones) > 1 and _is_in_use(each[0]), each[2]))
-    return Numeral(*span, "phone"), taken
+    return Found(*span, "phone", text[slice(*span)]), taken
 
 
 def _is_card(value: str, digits: str, hint: _Hint, is_apart: bool) -> bool:

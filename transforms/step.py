@@ -6,7 +6,7 @@ import operator
 import random
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
@@ -16,6 +16,9 @@ from ..core.linking import check_calls, check_same_actions
 from ..core.records import Sample, Tool
 from ..core.schema import NameClash
 from .donors import DonorIndex
+
+if TYPE_CHECKING:
+    from faker import Faker
 
 _OURS = f"{__package__}."
 _ORDERS = {
@@ -34,6 +37,13 @@ class Context(Struct, frozen=True, dict=True):
     @functools.cached_property
     def index(self) -> DonorIndex:
         return DonorIndex(self.donors)
+
+    @functools.cached_property
+    def faker(self) -> "Faker":
+        """For made-up values. Seed it from `rng` before each use."""
+        from faker import Faker
+
+        return Faker("en_US")
 
 
 class Step(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -1,7 +1,22 @@
+import random
+
 import pytest
 
-from cipr.core import CiprError, Tool
-from cipr.transforms import Relabel, ShuffleArguments, ShuffleTools, Step, perturb
+from cipr.core import CiprError, Message, Tool
+from cipr.transforms import (
+    AddDistractors,
+    AddTwins,
+    Canonicalize,
+    Context,
+    Relabel,
+    RewordRequest,
+    ShuffleArguments,
+    ShuffleTools,
+    Step,
+    Typos,
+    donors,
+    perturb,
+)
 from helpers import TWINS, WEATHER, assistant, call, context, pair_of, sample, text, tool, user
 
 SEARCH = tool("search", "Finds pages.", query=text("What to find."), site=text("Where to look."))
@@ -78,3 +93,37 @@ def test_a_new_tool_is_a_distractor_with_no_extra_code():
     entry = pair_of(sample(), [AddNoise(), Relabel()]).alignment()[0]
     assert (entry["role"], entry["original"], entry["canonical_index"]) == ("distractor", None, None)
     assert entry["arguments"] == [{"original": None, "canonical": None, "perturbed": "/x"}]
+
+
+def test_canonicalize_is_a_step():
+    source = sample(tools=[SEARCH, WEATHER])
+    assert perturb(source, [Canonicalize()], context()) == (Canonicalize().apply(source), [])
+
+
+@pytest.mark.parametrize("step", [Typos(rate=0.5), RewordRequest(variant="wrap")])
+def test_a_later_message_is_edited_as_a_sample_would_be(step):
+    source = sample(
+        messages=[user("Please tell whether rain falls."), assistant(call("get_weather", city="Oslo"))]
+    )
+    (edited,) = step.edit(source.messages[:1], context(), ["Oslo"])
+    assert source.messages[0] != edited == step.apply(source, context()).messages[0]
+    assert step.edit([Message("tool", "Heavy showers expected")], context()) is None
+
+
+def test_an_edit_spares_the_values_that_it_is_given():
+    (edited,) = Typos(rate=1).edit([Message("user", "please order cinnamon")], context(), ["cinnamon"])
+    assert edited.content.endswith(" cinnamon") and not edited.content.startswith("please order ")
+
+
+def test_a_context_indexes_its_donors_once(monkeypatch):
+    lent = list(sample(tools=[tool("bake", "Bakes bread.", flour=text("Grain of the loaf."))]).tools)
+    steps, source = [AddDistractors(pick="mixed"), AddTwins(swap_rate=1)], sample()
+    expected = [perturb(source, steps, Context(random.Random(seed), lent)) for seed in range(10)]
+
+    indexed, donor = [], donors.Donor
+    monkeypatch.setattr(donors, "Donor", lambda tool: indexed.append(tool) or donor(tool))
+    kept = Context(random.Random(), lent)
+    for seed in range(10):
+        kept.rng.seed(seed)
+        assert perturb(source, steps, kept) == expected[seed]
+    assert indexed == lent
