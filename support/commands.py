@@ -13,8 +13,7 @@ from msgspec import Meta, Struct, inspect, structs
 
 from ..core.errors import CiprError
 from ..core.jsontext import dumps
-from .config import COMMAND_LINE, ConfigNode, as_flag
-from .console import printable, without_credentials
+from .console import COMMAND_LINE, as_flag, printable, without_credentials
 
 PATH = click.Path(path_type=Path)
 S = TypeVar("S", bound=Struct)
@@ -138,6 +137,8 @@ def validate_settings(kind: type[S], settings: S) -> S:
 
 def _read(kind: type[S], values: Mapping[str, Any], place: str) -> S:
     """A path may stand for text, and one value for a list of them."""
+    from .config import ConfigNode  # with YAML, which `--help` does not need
+
     values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
     types = get_type_hints(kind)
     for field in structs.fields(kind):

@@ -11,9 +11,9 @@ import yaml
 
 from ..core.errors import CiprError, suggest
 from ..core.jsontext import MAX_DEPTH, TOO_DEEP
+from .console import COMMAND_LINE, as_flag
 
 T = TypeVar("T")
-COMMAND_LINE = "the command line"  # in place of a file
 
 _PLAIN_WORDS = {
     "`object`": "a map",
@@ -88,10 +88,6 @@ class ConfigNode:
             cause = cause.replace(jargon, plain)
         cause = cause.replace("Object missing required field", "missing the key")
         return place.error(cause[:1].lower() + cause[1:])
-
-
-def as_flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
 
 
 def _choices(kind: Any) -> list[str]:

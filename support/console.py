@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 
 Advance = Callable[..., None]
 
+REMOVED = "<removed>"
+COMMAND_LINE = "the command line"  # in place of a file
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _PLAIN_PROGRESS_SECONDS = 10
-REMOVED = "<removed>"
-
 _PUNCTUATION = ".,:;')"  # of the sentence around it
 _URL = re.compile(r"""(?<![\w+.-])([A-Za-z][\w+.-]*+://)(?:([^\s/"]+)@)?([^\s?"]*+)(\?[^\s"]++)?""")
 
@@ -69,6 +70,10 @@ def _make_logger() -> logging.Logger:
 
 
 logger = _make_logger()
+
+
+def as_flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -12,8 +12,8 @@ from ..core.errors import CiprError
 from ..core.pairs import Pair
 from ..core.records import Sample
 from ..support.commands import Count, about
-from ..support.config import COMMAND_LINE, ConfigNode, as_flag
-from ..support.console import logger
+from ..support.config import ConfigNode
+from ..support.console import COMMAND_LINE, as_flag, logger
 from ..support.model_info import NotationSetting, ThinkingSetting
 from ..support.storage import expand_home
 
