@@ -234,7 +234,7 @@ def test_distractors_never_share_the_task_and_similar_ones_come_first():
     assert after(AddDistractors(up_to=2), donors=donors) is None
 
     refusal = sample(messages=[user("Reserve me a room."), assistant(content="I cannot.")])
-    assert "book_hotel" not in [t.name for t in after(AddDistractors(count=99), refusal, donors=donors).tools]
+    assert after(AddDistractors(count=99), refusal, donors=donors) is None
 
 
 def test_a_distractor_among_labels_gets_labels():
