@@ -98,10 +98,8 @@ class _Topic:
 
     def __init__(self, sample: Sample, called: list[Tool]) -> None:
         self._called = called
-        named = frozenset[str]().union(*[stems(tool.origin.name or tool.name) for tool in called]) - GENERIC
-        self._words = request_stems(sample).union(named, *[stems(tool.description) for tool in called])
-        # With no called tool to go by, the request is all that tells what would answer it.
-        self._telling = named if called else self._words
+        self._named = frozenset[str]().union(*[stems(t.origin.name or t.name) for t in called]) - GENERIC
+        self._words = request_stems(sample).union(self._named, *[stems(t.description) for t in called])
         self._in_parameters = frozenset[str]().union(*[description_stems(tool.parameters) for tool in called])
 
     def might_be_served_by(self, donor: Donor) -> bool:
@@ -110,7 +108,7 @@ class _Topic:
         return (
             donor.might_serve_anything
             or not name.isdisjoint(self._words)
-            or not description.isdisjoint(self._telling)
+            or not description.isdisjoint(self._named)
             or len(description & self._words) > min(_WORDS_IN_COMMON, len(description) / 2)
             or name <= self._in_parameters
         )

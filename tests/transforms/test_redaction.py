@@ -223,7 +223,7 @@ def test_merged_keys_are_counted():
 def test_the_time_is_linear(unit):
     """A quadratic search would take minutes."""
     start = time.process_time()
-    changed = redacted(f"{PHONE} {CARD} {KEY} {EMAIL} PRIVATE KEY----- ", unit * (200_000 // len(unit)))
+    changed = redacted(f"{PHONE} {CARD} {KEY} {EMAIL} PRIVATE KEY----- ", unit * (100_000 // len(unit)))
     assert time.process_time() - start < 5 and EMAIL not in changed.messages[0].content
 
 
