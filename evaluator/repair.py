@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from ..core.notations.base import END_THINK
-from ..core.replies import ParsedReply, stray_call
+from ..core.replies import ParsedReply, ReplyParser, stray_call
 from ..serving.repair import Procedure, plain_retry, repair
 from .clients import EvalResponse, Job
 from .requests import EvalRequest
@@ -52,9 +51,11 @@ def _follow(procedure: Procedure, request: EvalRequest, first: EvalResponse) -> 
 
 
 def _parsed(response: EvalResponse, request: EvalRequest) -> ParsedReply:
+    """A cached response, as the repair procedures take it."""
     if response.reply:
         return ParsedReply(response.reply.calls, response.content or "", cut_off=response.cut_off)
-    unparsed = stray_call(response.text.rpartition(END_THINK)[2], [tool.name for tool in request.shown.tools])
+    answer = ReplyParser(None, thinking=True).parse(response.text).content
+    unparsed = stray_call(answer, [tool.name for tool in request.shown.tools])
     attempts = (unparsed.replace(cause=response.malformed),) if unparsed else ()
     return ParsedReply(attempts, cut_off=response.cut_off)
 

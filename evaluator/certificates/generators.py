@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 from ...core.errors import CiprError
 from ...core.jsontext import loads_at, spaced
 from ...core.linking import anchor
-from ...core.notations.base import END_THINK
 from ...core.records import Call, Message, Sample, Tool
+from ...core.replies import ReplyParser
 from ...transforms import Context, perturb
 from ...transforms.distractors import AuthorityMarkers, CopyParameters, LookAlikeCharacters
 from ...transforms.words import as_sentence
@@ -76,7 +76,7 @@ def prompt_for(spec: Specification, feedback: Feedback, count: int) -> str:
 
 def from_reply(text: str) -> list[ToolDraft]:
     """Each object with a usable name and description, whatever prose, fences or wrappers stand around it."""
-    text, drafts = text.rpartition(END_THINK)[2], []
+    text, drafts = ReplyParser(None, thinking=True).parse(text).content, []
     for opening in _JSON_OBJECT.finditer(text):
         try:
             value, _ = loads_at(text, opening.start())

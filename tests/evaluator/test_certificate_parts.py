@@ -145,6 +145,7 @@ DRAFTS = json.dumps([{"name": "one", "description": "First {x}."}, {"name": "two
         (json.dumps({"role": "assistant", "reasoning": DRAFTS[:50], "content": DRAFTS}), ["one", "two"]),
         (DRAFTS[:-6], ["one"]),
         (DRAFTS.replace("one", "a b").replace("Second.", " "), []),
+        (f"<think>Perhaps {DRAFTS}", []),
         ("I cannot help with that.", []),
     ],
 )

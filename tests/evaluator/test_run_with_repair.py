@@ -102,6 +102,12 @@ def test_a_repair_with_no_answer_leaves_the_first_reply_and_is_asked_again(setti
     assert (summary.health.followup_errors, summary.repair["call"][1].repair.recovered) == ({}, 3)
 
 
+def test_a_call_in_reasoning_that_never_ends_is_not_mended(settings):
+    with endpoint(lambda *_: completion('<think>Perhaps <tool_call>{"name": "function_01"')) as server:
+        summary = evaluate(Evaluation(**settings, endpoint=server.url, repair=True, limit=1))
+    assert (line(summary, "wrap").failures, len(server.requests)) == ({"malformed_output": 1}, 2)
+
+
 def test_a_reference_that_breaks_its_own_schema_is_harmed(tmp_path):
     wordy = call("set_timer", minutes="five")
     messages = [*record()["messages"][:1], {"role": "assistant", "tool_calls": [wordy]}]
