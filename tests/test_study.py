@@ -1,29 +1,32 @@
 import itertools
 import json
-import os
 import re
+import shlex
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
 import official
 import tiny
 from cipr.evaluator import compare
+from cipr.evaluator.cli import main as eval_command
 from cipr.pipeline import build
+from cipr.pipeline.cli import main as data_command
 from cipr.trainer import Recipe
+from cipr.trainer.cli import main as train_command
 from cipr.transforms.phrases import INFERIOR
 from helpers import ROOT, line, read_jsonl
 
 MANIFEST = ROOT / "study/data.yaml"
+COMMANDS = {"cipr-data": data_command, "cipr-train": train_command, "cipr-eval": eval_command}
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    subprocess.run([Path(sys.executable).parent / "cipr-data", "fetch", "bfcl"], check=True)
+    assert CliRunner().invoke(data_command, ["fetch", "bfcl"]).exit_code == 0
     return build(MANIFEST, tmp_path_factory.mktemp("study"))
 
 
@@ -61,27 +64,31 @@ def test_the_new_wording_has_no_telling_word_of_the_old():
     assert new and not new & old
 
 
-def test_the_study_runs_from_end_to_end_with_a_tiny_model(tmp_path):
+def make(*arguments):
+    """What `make` would print, with our own commands run in this process, which has torch loaded."""
+    plan = subprocess.check_output(["make", "--dry-run", "--silent", *arguments], text=True)
+    printed = ""
+    for command in plan.replace("\\\n", " ").splitlines():
+        name, *flags = shlex.split(command.partition(" > ")[0])
+        if name in COMMANDS:
+            done = CliRunner().invoke(COMMANDS[name], flags, catch_exceptions=False)
+            assert done.exit_code == 0, done.output
+            printed += "" if " > " in command else done.stdout
+        else:
+            subprocess.run(command, shell=True, check=True)
+    return printed
+
+
+def test_the_study_runs_from_end_to_end_with_a_tiny_model(data, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "study", tmp_path / "study", ignore=shutil.ignore_patterns("results"))
+    shutil.copytree(data.folder, tmp_path / "out/study/data")  # the build goes on from it
     model = tiny.save(tmp_path / "model")
-    small = [
-        "SEEDS=1",
-        "TRIED=$(ONE_SEED)",
-        "TRAIN=--max-steps 1 --freeze-layers 1",
-        "EVAL=--limit 2",
-    ]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        ["make", "--file", "study/study.mk", f"MODEL={model}", *small, "all", "keep"],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "| Interface | Turns | untrained | standard | multi | cipr | cipr vs multi |" in done.stdout
+    small = ["SEEDS=1", "TRIED=$(ONE_SEED)", "TRAIN=--max-steps 1 --freeze-layers 1", "EVAL=--limit 2"]
+    monkeypatch.chdir(tmp_path)
+    printed = make("--file", "study/study.mk", f"MODEL={model}", *small, "all", "keep")
+    assert "| Interface | Turns | untrained | standard | multi | cipr | cipr vs multi |" in printed
     for name in ("twins", "twins-new-wording", "renaming", "typos", "distractors", "cost, cheap second"):
-        assert f"\n| {name} |" in done.stdout
+        assert f"\n| {name} |" in printed
     saved = {
         path.parent.name.partition("_")[0]: json.loads(path.read_text())
         for path in tmp_path.glob("out/study/models/*/cipr.json")
