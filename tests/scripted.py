@@ -1,6 +1,7 @@
 """Scripted models: policies that need no weights, and an endpoint on loopback."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -28,14 +29,19 @@ def oracle(dataset, canonical=False, samples=None):
     """Answers with the reference of whichever side it is shown. It does not use the adapter."""
     written, references = dataset.info.manifest["canonicalize"], {}
     options = Canonicalize(**written) if written else Canonicalize()
+    sides = {}  # each distinct one, and whether it has real names
     for name, config in dataset.info.configs.items():
         rows = (row for split in config.rows for row in dataset.rows(name, split))
-        for pair in (Pair.from_row(row) for row in rows if not samples or row["source_id"] in samples):
-            stored = [(side, not config.canonicalize) for side in (pair.canonical, pair.perturbed)]
-            for side, is_real in (*stored, (with_real_names(pair.canonical), True)):
-                side = options.apply(side) if canonical and is_real else side
-                for index in side.reference_indices():
-                    references[_seen(side.meta, side.messages[:index], side.tools)] = side.messages[index]
+        for row in (row for row in rows if not samples or row["source_id"] in samples):
+            pair, sample, is_real = Pair.from_row(row), row["sample_id"], not config.canonicalize
+            sides[sample, name, row["variant"]] = [(pair.perturbed, is_real)]
+            if (sample, config.canonicalize) not in sides:
+                unperturbed = [(pair.canonical, is_real), (with_real_names(pair.canonical), True)]
+                sides[sample, config.canonicalize] = unperturbed
+    for side, is_real in itertools.chain(*sides.values()):
+        side = options.apply(side) if canonical and is_real else side
+        for index in side.reference_indices():
+            references[_seen(side.meta, side.messages[:index], side.tools)] = side.messages[index]
     return lambda request: references[_seen(request.meta, request.messages, request.tools)]
 
 

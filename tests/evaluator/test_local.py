@@ -81,7 +81,7 @@ def test_bf16_does_not_round_close_tools_into_a_tie(demo, tmp_path):
         run(demo, folder, tmp_path / precision, mode="choice", limit=8, precision=precision)[1]
         for precision in ("fp32", "bf16")
     )
-    exact, halved = ([row["twin_mass"] for row in rows if row["baseline"]] for rows in runs)
+    exact, halved = ([row["twin_mass"] for row in rows if row["twin_mass"] is not None] for rows in runs)
     assert halved != exact
     assert halved == pytest.approx(exact, rel=0.03, abs=0)
 
@@ -103,11 +103,11 @@ def test_greedy_replies_are_those_of_generate(tmp_path, architecture):
 def test_choice_gives_the_readouts_figures_in_one_pass_a_batch(tmp_path, monkeypatch):
     both = assistant(call("get_weather", city="Oslo"), call("set_timer", minutes=5))
     dataset = build_records(tmp_path, [record(), record(messages=[user("Both"), both])], variants=2)
-    model, reads, read = tiny.save(tmp_path / "model"), [], Policy.read_all
+    model, reads, read = tiny.save(tmp_path / "model"), [], Policy.score
     sides = [Pair.from_row(row).canonical for row in all_rows(dataset)]
     tiny.fit(Policy.load(model), sides, until=0.1).model.save_pretrained(model)  # or it would never call
     with monkeypatch.context() as patch:
-        patch.setattr(Policy, "read_all", lambda own, items: reads.append(len(items)) or read(own, items))
+        patch.setattr(Policy, "score", lambda own, items: reads.append(len(items)) or read(own, items))
         summary, rows = run(dataset, model, tmp_path / "run", mode="choice", batch_size=4)
     assert reads == [4, 4]
 
@@ -163,7 +163,7 @@ def test_choice_through_the_adapter_tells_a_decoy_from_the_right_tool(tmp_path):
 
 def test_a_trained_model_brings_its_settings_and_a_new_one_is_not_resumed(demo, tmp_path, capsys):
     recipe = {"data": str(demo.folder), "model": tiny.save(tmp_path / "base"), "out": str(tmp_path / "model")}
-    train(Recipe(**recipe, max_steps=1, notation="pythonic"))
+    train(Recipe(**recipe, max_steps=1, batch_size=64, hold_out=0, notation="pythonic"))
     other = build(
         {"sources": [{"path": str(DEMO), "name": "again"}], "suite": "rewording"}, tmp_path / "other"
     )
