@@ -12,7 +12,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 import numpy as np
@@ -89,7 +89,7 @@ def in_batches(records: Iterable[Numbered], most: int, most_bytes: int) -> Itera
 
 def read_records(path: Path) -> Iterator[RawRecord]:
     """A fault of the whole file is a `CiprError`. One that costs a single record is that record's."""
-    with io.BufferedReader(io.FileIO(path), _HEAD_BYTES) as file:
+    with cast(io.BufferedReader, path.open("rb", _HEAD_BYTES)) as file:
         try:
             if file.peek().startswith(_TABLES):
                 yield from table_records(*_open_table(file))

@@ -41,7 +41,7 @@ class Fakes:
 
 def _makers(fake: Faker) -> dict[str, Callable[[], str]]:
     def one_of(*options: str) -> str:
-        return fake.random.choice(options)
+        return str(fake.random.choice(options))
 
     def date() -> str:
         return str(_FIRST_DAY + datetime.timedelta(days=fake.random.randrange(365)))

@@ -3,9 +3,8 @@
 from ....core.jsontext import Json
 from .base import Format, SourceFile
 from .benchmarks import Bfcl, RotBench, ToolRL
-from .chat import Built, Hermes, ShareGPT, Xlam
+from .chat import Built, Hermes, OpenAI, ShareGPT, Xlam
 from .logs import Anthropic, Logs, Responses, Tau2
-from .openai import OpenAI
 
 __all__ = ["FORMATS", "Format", "SourceFile", "detect", "why_unsupported"]
 
