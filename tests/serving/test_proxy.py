@@ -1,5 +1,6 @@
 """Whole requests and replies, through the proxy to a scripted upstream."""
 
+import asyncio
 import itertools
 import json
 
@@ -10,6 +11,9 @@ from cipr.core import NOTATIONS, read_sample
 from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.serving import Adapter
 from cipr.serving.adapter import Catalog, CatalogCache
+from cipr.serving.request import RequestTranslator, read_fields
+from cipr.serving.response import ResponseTranslator
+from cipr.serving.settings import Prompting
 from cipr.transforms import Canonicalize
 from helpers import DEMO, ROOT, TIMER, WEATHER, assistant, call, obj, read_jsonl, reply, text, tool, user
 from scripted import completion
@@ -28,17 +32,23 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def test_every_bfcl_request_is_sent_as_built_and_its_reference_comes_back(serve):
-    served, items = serve(), official.items().values()
+def translated(request, response):
+    """What the upstream and the client get, without the cost of HTTP."""
+    fields, prompting = read_fields(json.dumps(request).encode()), Prompting(Canonicalize(), None, None)
+    sent = RequestTranslator(fields, Catalog(bytes(fields["tools"]), prompting.canonicalize), prompting)
+    answer = asyncio.run(ResponseTranslator(sent, None).whole(json.dumps(response).encode()))
+    return json.loads(sent.body), json.loads(answer)
+
+
+def test_every_bfcl_request_is_sent_as_built_and_its_reference_comes_back():
+    items = official.items().values()
     for item in items:
         built, (*history, reference) = Canonicalize().apply(item.sample), item.sample.messages
-        served.reply_with(
-            completion(calls=[(c.name, json.dumps(c.arguments)) for c in built.messages[-1].calls])
-        )
+        response = completion(calls=[(c.name, json.dumps(c.arguments)) for c in built.messages[-1].calls])
         # In BFCL's own dialect of JSON Schema, as the build read them.
         tools = [{"type": "function", "function": function} for function in item.tools]
-        (choice,) = served.post(messages=write_messages(history), tools=tools).json()["choices"]
-        (sent,) = served.sent
+        sent, answer = translated({"messages": write_messages(history), "tools": tools}, response)
+        (choice,) = answer["choices"]
         assert sent["messages"] == [
             {key: value for key, value in message.items() if key != "weight"}
             for message in write_messages(built.messages[:-1])
