@@ -115,7 +115,10 @@ class Checkpoints:
     def find_start(self) -> tuple[Setup, Identity, int]:
         """With the steps that are done: a checkpoint's, or all if `--resume` finds its own finished model."""
         if checkpoint := self._latest():
-            return *self._set_up(checkpoint, self._place(checkpoint.step)), checkpoint.step
+            setup, identity = self._set_up(checkpoint, place := self._place(checkpoint.step))
+            if (shards := checkpoint.shards) != self._shards:
+                raise CiprError(f"{place} was saved in {shards} shards, and this run has {self._shards}")
+            return setup, identity, checkpoint.step
         if self._recipe.resume and (info := self._run.earlier):
             try:
                 earlier = msgspec.convert(info, Identity, from_attributes=True)
@@ -152,10 +155,7 @@ class Checkpoints:
             raise CiprError(
                 f"{place} is an unfinished run's: pass --resume to go on, or --overwrite to start anew"
             )
-        saved = read_versioned(place / _INDEX, Checkpoint, FORMAT_VERSION)
-        if saved.shards != self._shards:
-            raise CiprError(f"{place} was saved in {saved.shards} shards, and this run has {self._shards}")
-        return saved
+        return read_versioned(place / _INDEX, Checkpoint, FORMAT_VERSION)
 
     def _place(self, step: int) -> Path:
         return self._folder / f"step-{step}"

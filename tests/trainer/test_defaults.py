@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import tiny
 from cipr.core import CiprError
 from cipr.policy.forward import agrees_with_rows, cached_pass, packed_pass
-from cipr.policy.model import ModelSize
+from cipr.policy.model import ModelSize, load_model, uses_bf16
 from cipr.policy.rendering import Renderer
 from cipr.policy.tokens import Encoder
 from cipr.trainer import Recipe, train
@@ -130,9 +130,18 @@ def test_a_penalty_on_repeating_does_not_survive(tmp_path):
 
 
 def test_the_probe_accepts_exact_passes_in_bf16_and_still_catches_a_leak():
-    real = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16)
+    plain, linear = (
+        tiny.model(name, attn_implementation="cipr_tree").bfloat16() for name in ("llama", "qwen3.5")
+    )
+    assert agrees_with_rows(plain, packed_pass) and agrees_with_rows(plain, cached_pass)
+    assert not agrees_with_rows(linear, packed_pass)
+
+
+@pytest.mark.skipif(not uses_bf16("auto", torch.device("cpu")), reason="emulated bf16 would take minutes")
+def test_the_probe_allows_for_the_rounding_of_a_deep_model():
+    real = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16)
+    real.set_attn_implementation("cipr_tree")
     assert agrees_with_rows(real, packed_pass) and agrees_with_rows(real, cached_pass)
-    assert not agrees_with_rows(tiny.model("qwen3.5").bfloat16(), packed_pass)
 
 
 def conversation(turns, thinking=False):

@@ -122,7 +122,7 @@ def test_turns_read_together_score_as_they_do_alone(architecture, run):
 
 def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch):
     monkeypatch.setattr(packing, "_BLOCK_TOKENS", 5)
-    rng, tree, model = random.Random(0), PrefixTree(), tiny.model()
+    rng, tree, model = random.Random(0), PrefixTree(), tiny.model(attn_implementation="cipr_tree")
     for _ in range(3):
         tree.start_another()
         for _ in range(12):
@@ -134,8 +134,9 @@ def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch):
 
 
 def test_the_probe_catches_a_packing_that_is_silently_ignored():
-    assert not agrees_with_rows(tiny.model("qwen3.5"), packed_pass)
-    assert agrees_with_rows(tiny.model("qwen2"), packed_pass)
+    assert not agrees_with_rows(tiny.model("qwen3.5", attn_implementation="cipr_tree"), packed_pass)
+    assert not agrees_with_rows(tiny.model("qwen2", attn_implementation="sdpa"), packed_pass)
+    assert agrees_with_rows(tiny.model("qwen2", attn_implementation="cipr_tree"), packed_pass)
 
 
 def test_a_model_that_fails_both_probes_runs_as_rows():
