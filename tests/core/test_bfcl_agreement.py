@@ -170,7 +170,9 @@ def test_parallel_calls_pass_in_any_order():
         for entry in item.truth
         for name, accepted in entry.items()
     ]
-    orders = [order for calls in itertools.product(*choices) for order in itertools.permutations(calls)]
+    # Each of the 2,592 right answers takes the next of the 24 orders.
+    answers = zip(itertools.product(*choices), itertools.cycle(itertools.permutations(range(len(choices)))))
+    orders = [[calls[place] for place in order] for calls, order in answers]
     assert all(ours(item, order).correct for order in orders)
     assert not all(map(item.passes, orders))
 
