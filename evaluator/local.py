@@ -116,7 +116,7 @@ class LocalClient(Client):
         )
         for (request, tokens, *_), (response,) in zip(batch, responses, strict=True):
             new = list(response.content)
-            text = self._tokenizer.decode(new, clean_up_tokenization_spaces=False)
+            text = str(self._tokenizer.decode(new, clean_up_tokenization_spaces=False))
             yield EvalResponse.parsed(
                 text,
                 functools.partial(self._renderer.parse, text, request.shown.tools),
