@@ -8,6 +8,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import operator
 import os
 import shutil
 import signal
@@ -34,6 +35,16 @@ CASES = {  # the container, the source's options, and the variants
     "gzip": ("gzip", {}, 1),
     "dedupe": ("lines", {"dedupe": True}, 1),
     "variants: 15": ("lines", {}, 15),
+}
+# The script's perturbation, which is far less work than the default one.
+AS_THE_SCRIPT = {
+    "canonicalize": {"arguments": True},
+    "perturbations": {
+        "twins": [
+            {"add_twins": {"max": None, "swap_rate": 0, "balanced": False}},
+            *("relabel", "shuffle_tools", "shuffle_arguments"),
+        ]
+    },
 }
 
 
@@ -76,8 +87,8 @@ def write_input(path: Path, rows: Iterator[str], container: str) -> None:
         file.write("]" if container == "array" else "")
 
 
-def build_command(folder: Path, options: dict, variants: int) -> list:
-    (folder / "m.yaml").write_text(json.dumps({"sources": [{"path": "in"} | options], "variants": variants}))
+def build_command(folder: Path, options: dict, **manifest: object) -> list:
+    (folder / "m.yaml").write_text(json.dumps({"sources": [{"path": "in"} | options], **manifest}))
     shutil.rmtree(folder / "out", ignore_errors=True)
     program = Path(sys.executable).with_name("cipr-data")
     return [program, "build", folder / "m.yaml", "--out", folder / "out", "--workers", "2"]
@@ -113,28 +124,34 @@ def ratio(folder: Path, records: list[dict], real: list[dict], rows: int, repeat
     table = []
     for name, (count, texts) in inputs.items():
         write_input(folder / "in", texts, "lines")
-        times = [(timed(script).seconds, timed(build_command(folder, {}, 1)).seconds) for _ in range(repeats)]
-        ratios = sorted(theirs / ours for theirs, ours in times)
-        written = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
+        theirs, defaults, alike = [], [], []
+        for _ in range(repeats):
+            theirs.append(timed(script).seconds)
+            defaults.append(timed(build_command(folder, {})).seconds)
+            alike.append(timed(build_command(folder, {}, **AS_THE_SCRIPT)).seconds)
         table.append(
             {
                 "Input": name,
                 "rows": f"{count:,}",
-                "script": f"{statistics.median(seconds for seconds, _ in times):.1f} s",
-                "cipr-data": f"{statistics.median(seconds for _, seconds in times):.1f} s",
-                "ratio": f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-                "script wrote": megabytes((folder / "map.parquet").stat().st_size),
-                "cipr-data wrote": megabytes(written),
+                "script": f"{statistics.median(theirs):.1f} s",
+                "cipr-data": f"{statistics.median(defaults):.1f} s",
+                "ratio": times_as_fast(theirs, defaults),
+                "with the script's twins": times_as_fast(theirs, alike),
             }
         )
     return Table.of(f"Median of {repeats}", table)
+
+
+def times_as_fast(theirs: list[float], ours: list[float]) -> str:
+    ratios = sorted(map(operator.truediv, theirs, ours))
+    return f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 def scaling(folder: Path, records: list[dict], rows: int) -> Table:
     table = []
     for (name, (container, options, variants)), size in itertools.product(CASES.items(), (rows, 10 * rows)):
         write_input(folder / "in", lines(records, size // variants, False), container)
-        run = timed(build_command(folder, options, variants))
+        run = timed(build_command(folder, options, variants=variants))
         memory = {"main": megabytes(run.main_bytes), "largest worker": megabytes(run.worker_bytes)}
         table.append({"Input": name, "rows": f"{size:,}", "time": f"{run.seconds:.1f} s"} | memory)
     return Table.of("Time and peak memory", table)
@@ -142,10 +159,10 @@ def scaling(folder: Path, records: list[dict], rows: int) -> Table:
 
 def stopping(folder: Path, records: list[dict], rows: int) -> Table:
     write_input(folder / "in", lines(records, rows, False), "lines")
-    whole, table = timed(build_command(folder, {}, 1)).seconds, []
+    whole, table = timed(build_command(folder, {})).seconds, []
     for share in (0.1, 0.5):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(build_command(folder, {}, 1), start_new_session=True, **quiet) as process:
+        with subprocess.Popen(build_command(folder, {}), start_new_session=True, **quiet) as process:
             time.sleep(whole * share)
             sent = time.perf_counter()
             os.killpg(process.pid, signal.SIGINT)
