@@ -24,7 +24,7 @@ from .in_memory import Data, as_manifest, open_manifest
 from .manifest import Manifest, load_manifest
 from .plan import SLICE_BYTES, Plan, Scan, make_plan
 from .readers.inputs import find_inputs, load_donors
-from .scrubbing import settings_without_credentials, without_keys
+from .scrubbing import redact_keys, settings_without_credentials
 from .shards import ShardResult, Task, rejects_path, result_path
 from .store import REJECTS, BuildInfo, Dataset, Keys
 
@@ -160,7 +160,7 @@ class _Build:
             inputs=inputs,
             skipped_files=self.skipped_files,
             shards=sorted(shards, key=lambda shard: shard.path),
-            code={name: without_keys(text) for name, text in self.manifest.code.items()},
+            code={name: redact_keys(text) for name, text in self.manifest.code.items()},
             keys=Keys(self.keys, hashlib.sha256(rejects).hexdigest()),
         )
         return info, rejects

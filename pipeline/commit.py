@@ -30,6 +30,7 @@ WORK = ".cipr-build"  # inside the output, so that moving files from it is atomi
 DONE = f"{WORK}/done"  # finished work, which outlasts a build that is stopped
 _TEMPORARY = f"{WORK}/passing"
 SLICES = f"{_TEMPORARY}/slices"
+IN_MEMORY = "in-memory/"  # begins the path of an input that was data in memory
 _JOURNAL = f"{WORK}/journal"  # what is ours while `build.json` cannot say: shards by path, the rest by hash
 _LOCK = f"{WORK}/lock"
 
@@ -182,6 +183,8 @@ def check_replaceable(
         if not is_ours:
             name = f" ({recorded.name})" if recorded else ""
             raise CiprError(f"{out} holds the dataset of another manifest{name}: {advice}")
+        if any(file.path.startswith(IN_MEMORY) and file.sha256 not in hashes for file in old.inputs):
+            raise CiprError(f"{out} was built from other data in memory, which may be gone: {advice}")
 
     ours, names = _written(out, old), [CARD, REJECTS]
     if old and not old.keys:  # a copy from the Hub has fewer hashes to tell by

@@ -24,6 +24,7 @@ from ..support.config import ConfigNode
 from ..support.console import counted, logger
 from ..support.storage import Storage
 from ..transforms import Step
+from .commit import IN_MEMORY
 from .manifest import DEFAULT_STEPS, Manifest, parse_manifest
 from .plan import make_plan
 from .readers.containers import Numbered
@@ -160,7 +161,7 @@ class _Spool:
         return self._write("tools", [tools])
 
     def _write(self, name: str, data: Data) -> str:
-        path = f"in-memory/{name}"
+        path = IN_MEMORY + name
         self.paths.append(f"{path}-{len(self.paths) + 1}" if path in self.paths else path)
         file = self.folder / self.paths[-1]
         file.parent.mkdir(exist_ok=True)
@@ -184,12 +185,17 @@ def _as_arrow(data: Data) -> pa.RecordBatchReader | None:
         if len(set(map(len, columns.values()))) > 1:
             raise CiprError(_NOT_COLUMNS)
         return pa.table(columns).to_reader()
-    if _is_from(data, "datasets") and hasattr(data, "with_format") and data.features:
+    if _is_from(data, "datasets"):
+        is_transformed = getattr(data, "format", {}).get("type") == "custom"  # which Arrow would bypass
+        if is_transformed or not (hasattr(data, "with_format") and data.features):
+            return None
         tables, schema = data.with_format("arrow").iter(_BATCH_ROWS), data.features.arrow_schema
         batches = (batch for table in tables for batch in table.cast(schema).to_batches())
         return pa.RecordBatchReader.from_batches(schema, batches)
     if _is_from(data, "pandas"):  # which holds Arrow's lists as arrays, and JSON's as lists
-        is_arrow = any(isinstance(cell, np.ndarray) for cell in data.head(1).to_numpy().flat)
+        is_arrow = data.ndim == 2 and any(
+            isinstance(cell, np.ndarray) for cell in data.head(1).to_numpy().flat
+        )
         return pa.Table.from_pandas(data, preserve_index=False).to_reader() if is_arrow else None
     return pa.RecordBatchReader.from_stream(data) if hasattr(data, "__arrow_c_stream__") else None
 
@@ -205,12 +211,15 @@ def _as_column(batch: Mapping[str, Any], key: str) -> pa.Array:
     return pa.array(_json_lines(values), pa.json_())
 
 
-def _as_records(data: Data) -> Iterable[object]:
-    if _is_from(data, "pandas"):  # whose empty cells are NaN
-        return (row.dropna().to_dict() for _, row in data.astype(object).iterrows())
+def _as_records(data: Data) -> Iterator[object]:
+    if _is_from(data, "pandas") and data.ndim == 2:  # whose empty cells are NaN
+        data = (row.dropna().to_dict() for _, row in data.astype(object).iterrows())
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise CiprError(f"expected a list of records or a table, got {type(data).__name__}")
-    return data
+    for number, record in enumerate(data, 1):
+        if isinstance(record, str | bytes | int | float | None):
+            raise CiprError(f"record {number} is {type(record).__name__}, and should be a dict")
+        yield record
 
 
 def _json_lines(records: Iterable[object]) -> Iterator[str]:
@@ -242,7 +251,7 @@ def _is_table(data: object) -> bool:
 def _is_path(data: object) -> bool:
     """Or a list of them."""
     first = data[0] if isinstance(data, list | tuple) and data else data
-    return isinstance(first, str | os.PathLike)
+    return isinstance(first, os.PathLike) or (isinstance(first, str) and not first.lstrip().startswith("{"))
 
 
 def _as_text(paths: Any) -> Any:

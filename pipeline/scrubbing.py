@@ -35,7 +35,7 @@ _CREDENTIAL = re.compile(
 _PROSE = ("citation", "license")
 
 
-def without_keys(code: str) -> str:
+def redact_keys(code: str) -> str:
     """For the dataset's own folder, where paths may stand but no credential."""
     return Scrubber().without(code, ("key",))
 
@@ -53,7 +53,7 @@ def settings_without_credentials(setting: Any, name: str = "", is_own: bool = Fa
     if is_secret and type(setting) in (str, int):
         return REMOVED
     if isinstance(setting, str) and (is_own or name in ("path", "tools", "donors", "where")):
-        return without_keys(without_credentials(setting)) if is_own else without_credentials(setting)
+        return redact_keys(without_credentials(setting)) if is_own else without_credentials(setting)
     return setting
 
 

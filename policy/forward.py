@@ -3,10 +3,11 @@
 Each returns the logits at the `wanted` nodes, which are in ascending order.
 """
 
+import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -124,8 +125,19 @@ def _use_tree_attention(model: PreTrainedModel) -> bool:
     """In place of SDPA, if packing is exact with it. It stays, for layers that the backward pass reruns."""
     if model.config._attn_implementation not in ("sdpa", TREE_ATTENTION):
         return False
-    model.set_attn_implementation(TREE_ATTENTION)
-    if not (is_exact := agrees_with_rows(model, packed_pass)):
+
+    @torch.no_grad()
+    def plain_logits(attention: str) -> Tensor:
+        model.set_attn_implementation(attention)
+        tokens = torch.arange(10, 22, device=model.device)[None]
+        with _without_dropout(model):
+            logits: Tensor = model(input_ids=tokens, logits_to_keep=5, use_cache=False).logits
+        return logits.float()
+
+    # Gemma 4 goes by the attention's name, and would get its owner's own passes wrong.
+    before, after = plain_logits("sdpa"), plain_logits(TREE_ATTENTION)
+    is_exact = bool((after - before).norm() <= 1e-3 * before.norm()) and agrees_with_rows(model, packed_pass)
+    if not is_exact:
         model.set_attn_implementation("sdpa")
     return is_exact
 
@@ -154,14 +166,20 @@ def agrees_with_rows(model: PreTrainedModel, candidate: Pass) -> bool:
         gradient = torch.autograd.grad(logits.square().mean(), weight) if weight is not None else ()
         return [logits.detach(), *(part.float() for part in gradient)]
 
-    was_training = model.training
     try:
-        model.eval()
-        with torch.enable_grad():
+        with _without_dropout(model), torch.enable_grad():
             pairs = zip(outputs(candidate), outputs(rows_pass), strict=True)
         return all((got - true).norm() <= tolerance * true.norm() for got, true in pairs)
     except Exception:  # each model refuses a mask or a cache in its own way
         return False
+
+
+@contextlib.contextmanager
+def _without_dropout(model: PreTrainedModel) -> Iterator[None]:
+    was_training = model.training
+    try:
+        model.eval()
+        yield
     finally:
         model.train(was_training)
 

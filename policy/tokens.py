@@ -29,7 +29,7 @@ class Turn:
     prompt: Tokens
     completion: Tokens  # none for an empty reference, which teaches only its decision
     # If asked for: whether to call, and then which tool at each call, or once where a call would stand.
-    choices: Sequence["Choice"] = ()
+    choices: Sequence["ChoiceTrie"] = ()
     is_whole: bool = True  # False if some of its text or reasoning is not trained
 
     @property
@@ -84,7 +84,7 @@ class Encoder:
             message,
             self.vocabulary.encode([prompt])[0],
             self.vocabulary.encode_after(prompt, [text])[0],
-            [Choice(self.vocabulary, prompt, *fork) for fork in forks] if decisions or not text else [],
+            [ChoiceTrie(self.vocabulary, prompt, *fork) for fork in forks] if decisions or not text else [],
             is_whole=all(part.strip() in text for part in expected),
         )
 
@@ -185,7 +185,7 @@ class Vocabulary:
         return Phrase(tokens[:last], self.starting_with(needed) | {tokens[last]})
 
 
-class Choice:
+class ChoiceTrie:
     """Which of the `options` follows `lead`, in a completion of `prompt`.
 
     At each fork of the trie, every token of the vocabulary takes one edge or leaves the trie. So the options

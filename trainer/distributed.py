@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import gather_object, parse_flag_from_env
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -52,11 +53,12 @@ class Distributed:
         return dict(totals)
 
     def barrier(self) -> None:
-        self.accelerator.wait_for_everyone()
+        self.all_gather(None)  # Accelerate's own names a device, which a task with one visible GPU lacks
 
     def close(self) -> None:
         """Before exiting, or a thread that is still finishing an exchange may abort the process."""
-        self.barrier()
+        if self.world_size > 1:
+            dist.barrier()
         self.accelerator.end_training()
 
     def prepare(self, model: PreTrainedModel, bf16: bool) -> None:
@@ -97,6 +99,18 @@ class Distributed:
         for module in modules:
             module.set_reshard_after_forward(True, recurse=False)
             module.reshard()
+
+
+@contextlib.contextmanager
+def keeping_accelerate_state() -> Iterator[None]:
+    """An `Accelerator` fixes settings for the whole process, in which a caller may have or want others."""
+    saved = [(state, dict(state)) for state in (AcceleratorState._shared_state, GradientState._shared_state)]
+    try:
+        yield
+    finally:
+        for state, earlier in saved:
+            state.clear()
+            state.update(earlier)
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one training loop. Sft and reinforcement learning differ only in their objective."""
+"""The one training loop. Supervised and reinforcement learning differ only in their objective."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from ..support.console import counted, logger, progress
 from ..support.model_info import ModelInfo
 from . import hub
 from .checkpoints import Checkpoints, Identity
-from .distributed import Distributed, local_tensor
+from .distributed import Distributed, keeping_accelerate_state, local_tensor
 from .grpo import Grpo
 from .learner import Learner, Metrics, Objective
 from .losses import load_divergence
@@ -44,7 +44,7 @@ _WATCH_EVERY = 32  # steps
 
 
 @dataclass
-class Result:
+class TrainResult:
     out: str
     steps: int
     pairs: int
@@ -60,7 +60,8 @@ class Result:
         return "\n".join(lines)
 
 
-def train(recipe: Recipe) -> Result:
+@keeping_accelerate_state()
+def train(recipe: Recipe) -> TrainResult:
     """Train as the recipe says, and save the model with its metrics."""
     distributed = Distributed()
     if not distributed.is_main:
@@ -89,7 +90,7 @@ def train(recipe: Recipe) -> Result:
     if pushes:
         logger.info(f"Pushed to {hub.push(folder.path, recipe)}.")
     dropped, validation = dict(setup.training.stats.dropped), read_log(folder.path / VALIDATION)
-    return Result(str(folder.path), setup.plan.steps, len(setup.training), dropped, validation)
+    return TrainResult(str(folder.path), setup.plan.steps, len(setup.training), dropped, validation)
 
 
 def _load_objective(recipe: Recipe, folder: RunFolder) -> Callable[[Learner], Objective]:

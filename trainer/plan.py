@@ -30,7 +30,7 @@ _LORA_RANK = 16
 _HIGHEST_RATE = 4e-4
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class TrainingPlan(Struct, frozen=True, kw_only=True):
     """Each field but `steps` is the value in force for the recipe's key of that name."""
 
     steps: int
@@ -66,7 +66,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 @dataclass(frozen=True)
 class Setup:
     recipe: Recipe  # with nothing left open
-    plan: Plan
+    plan: TrainingPlan
     dataset: Dataset
     canonicalize: Canonicalize | None
     encoder: Encoder
@@ -168,7 +168,7 @@ def _thinking(recipe: Recipe, turns: Counter[bool], earlier: bool | None) -> boo
     return thinking
 
 
-def make_plan(recipe: Recipe, size: ModelSize, samples: int, distributed: Distributed) -> Plan:
+def make_plan(recipe: Recipe, size: ModelSize, samples: int, distributed: Distributed) -> TrainingPlan:
     is_grpo = recipe.algorithm == "grpo"
     # Little data learns more from many small steps than from a few large ones.
     batch_size = recipe.batch_size or (8 if is_grpo else min(8, max(2, samples // 128)))
@@ -181,7 +181,7 @@ def make_plan(recipe: Recipe, size: ModelSize, samples: int, distributed: Distri
         rank = _LORA_RANK if is_asked_for or size.parameters * _BYTES_TO_TRAIN > _memory(distributed) else 0
         if rank and distributed.device.type == "cpu":
             frozen = size.layers // 2  # which saves a third of the time, and half of the activations
-    return Plan(
+    return TrainingPlan(
         steps=steps,
         batch_size=batch_size,
         learning_rate=safe_rate(size.parameters, bool(rank), is_grpo) if rate is None else rate,

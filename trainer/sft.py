@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..core.errors import CiprError
 from ..core.jsontext import Json
 from ..core.pairs import Pair
 from ..policy.forward import idle_pass
@@ -91,6 +92,10 @@ def cipr_loss(
 
     If something wraps the policy's model, as DDP does, pass that as `model`.
     """
+    if isinstance(model, torch.nn.DataParallel):
+        raise CiprError("DataParallel cannot split a packed batch: use `accelerate launch`, or show one GPU")
+    if model is policy.model and not torch.distributed.is_initialized():
+        model = None  # nothing waits for its one call, so a quicker pass may make several
     if not (pairs := batch["pairs"]):  # no row had anything to teach
         return idle_pass(policy.model if model is None else model), {"loss": 0}
     minibatch = _minibatch(pairs, _counts(pairs), rescoring_weight, divergence)

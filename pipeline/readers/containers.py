@@ -30,7 +30,7 @@ WRAPPERS = ("data", "rows", "records", "examples", "samples", "simulations")
 
 _HEAD_BYTES = _CHUNK_BYTES = 2**20
 _BOM = b"\xef\xbb\xbf"
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = _TABLES = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_, _ARROW_FILE, _ARROW_STREAM = _TABLES = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save it as CSV",

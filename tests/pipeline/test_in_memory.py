@@ -100,6 +100,15 @@ def test_map_without_indices_repeats_no_id_and_does_not_depend_on_the_batches():
     assert arguments(rows) == arguments(pairs(RECORDS).to_pylist())
 
 
+def test_a_datasets_transform_is_applied_and_a_series_is_a_list():
+    def censored(batch):
+        return batch | {"messages": [json.dumps(record("Hidden.")["messages"])] * len(batch["messages"])}
+
+    rows = CONTAINERS["datasets"](AS_TEXT).with_transform(censored)
+    assert all("Hidden." in text for text in pairs(rows)["messages"].to_pylist())
+    assert pairs(pd.Series(RECORDS)) == pairs(RECORDS)
+
+
 def test_a_batch_that_was_edited_is_read_as_it_stands():
     def edited(batch):
         batch["id"] = [f"new-{number}" for number in batch["id"]]
@@ -146,6 +155,8 @@ def test_a_catalog_in_memory_gives_records_their_tools():
         (RECORDS[0], {}, "put a single record in a list"),
         ([{"text": "Hello"}], {}, "not in a known format: its first record has the keys text"),
         ([record(when=object())], {}, "record 1 holds a value that JSON cannot"),
+        ([None, record()], {}, "record 1 is NoneType, and should be a dict"),
+        ([json.dumps(record())], {}, "record 1 is str"),
         (5, {}, "expected a list of records or a table, got int"),
         (datasets.DatasetDict(test=CONTAINERS["datasets"](AS_TEXT)), {}, r"one split, as in data\['test'\]"),
     ],
@@ -160,7 +171,10 @@ def test_a_rebuild_follows_the_content(tmp_path, container, capsys):
     first = build(container(RECORDS), tmp_path)
     assert build(container(RECORDS), tmp_path).info == first.info
     assert "Up to date" in capsys.readouterr().err
-    changed = build(container([*RECORDS[:-1], record("Snow in Bern?", id=29)]), tmp_path)
+    other = container([*RECORDS[:-1], record("Snow in Bern?", id=29)])
+    with pytest.raises(CiprError, match="other data in memory"):
+        build(other, tmp_path)
+    changed = build(other, tmp_path, overwrite=True)
     assert "Snow in Bern?" in changed.to_arrow()["messages"][-1].as_py()
 
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForCausalLM, Gemma4TextConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tiny
@@ -271,3 +271,20 @@ def test_only_the_policys_own_model_gets_the_tree_attention_and_it_still_masks_p
     packed = action_distribution(policy, PARALLEL).tools
     policy.model.set_attn_implementation("eager")
     torch.testing.assert_close(action_distribution(policy, PARALLEL).tools, packed, rtol=0, atol=1e-4)
+
+
+def test_a_model_that_goes_by_the_name_of_its_attention_keeps_sdpa():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    inputs = {"vocab_size": 900, "vocab_size_per_layer_input": 900, "hidden_size_per_layer_input": 8}
+    model = AutoModelForCausalLM.from_config(
+        Gemma4TextConfig(**sizes, **layers, **inputs, head_dim=16)
+    ).eval()
+    own_pass = functools.partial(model, torch.arange(30, 50)[None], logits_to_keep=7)
+    before = own_pass().logits
+    Policy(model, tiny.tokenizer())
+    assert torch.equal(own_pass().logits, before)

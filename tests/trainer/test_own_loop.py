@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 
 import tiny
+from cipr.core import CiprError
 from cipr.pipeline import Dataset, build
 from cipr.trainer import PairCollator, Policy, Recipe, cipr_loss, train
 from helpers import ROOT, all_rows, read_jsonl, record, user, write_jsonl
@@ -53,10 +56,20 @@ def test_the_manuals_trainer_has_that_loss(run, tmp_path, monkeypatch):
     (example,) = (block for block in blocks if "class CiprTrainer" in block)
     (tmp_path / "example.py").write_text(example)
 
-    logged = runpy.run_path("example.py")["trainer"].state.log_history
+    trainer = runpy.run_path("example.py")["trainer"]
 
+    logged = trainer.state.log_history
     assert logged[0]["loss"] == pytest.approx(first["loss"], rel=1e-4)
-    assert logged[1]["loss"] < logged[0]["loss"]
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] < logged[1]["loss"] < logged[0]["loss"]
+
+
+def test_a_run_leaves_the_callers_accelerate_settings_alone(toy, tmp_path):
+    own = Accelerator(gradient_accumulation_steps=4)
+    train(Recipe(**toy | {"algorithm": "sft", "max_steps": 1}, out=str(tmp_path)))
+    assert own.gradient_accumulation_steps == 4
+    AcceleratorState._reset_state(reset_partial_state=True)
+    train(Recipe(**toy | {"algorithm": "sft", "max_steps": 1}, out=str(tmp_path), overwrite=True))
+    assert not AcceleratorState._shared_state  # or the caller could no longer ask for mixed precision
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
@@ -71,6 +84,9 @@ def test_a_wrapper_is_called_exactly_once_even_with_nothing_to_learn(run, tmp_pa
     wrapper.device = policy.model.device
     batch = PairCollator(policy)(all_rows(Dataset(run[0] / "pairs")))
     torch.testing.assert_close(cipr_loss(policy, batch, model=wrapper)[0], cipr_loss(policy, batch)[0])
+
+    with pytest.raises(CiprError, match="accelerate launch"):
+        cipr_loss(policy, batch, model=torch.nn.DataParallel(policy.model))
 
     item = {"id": "live_relevance_0", "question": [[user("Sing.")]], "function": record()["tools"]}
     any_call = build({"sources": [write_jsonl(tmp_path / "items.json", [item])]}, tmp_path / "data")
