@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from inspect import isawaitable
 from typing import Any
 
+import msgspec
 from msgspec import Struct, structs
 
 from ..core.errors import CiprError
@@ -183,4 +184,11 @@ class AgentClient(Client):
     def _read(self, request: EvalRequest, reply: object) -> EvalResponse:
         if not isinstance(reply, Message):
             raise CiprError(f"the agent returned {type(reply).__name__}, not a cipr.core.Message")
-        return EvalResponse.parsed(dumps(write_messages([reply])[0]), lambda: reply, request)
+        try:  # constructing one checks nothing. APIs give null for no text
+            fields = msgspec.to_builtins(
+                reply.replace(content=reply.content or "", reasoning=reply.reasoning or "")
+            )
+            message = msgspec.convert(fields, Message)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise CiprError(f"the agent's Message is not valid: {error}") from None
+        return EvalResponse.parsed(dumps(write_messages([message])[0]), lambda: message, request)

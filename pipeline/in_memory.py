@@ -67,6 +67,10 @@ def pairs(
     if unknown := sorted(options.keys() - {*_MANIFEST_OPTIONS, *_SOURCE_OPTIONS}):
         advice = suggest(unknown[0], (*_MANIFEST_OPTIONS, *_SOURCE_OPTIONS))
         raise CiprError(f"pairs has no option {unknown[0]!r}. {advice}")
+    if type(data).__name__ == "LazyRow" or isinstance(indices, int):
+        raise CiprError("pairs draws donors from a whole batch: pass batched=True to map")
+    if indices is not None and not all(isinstance(index, int | np.integer) for index in indices):
+        raise CiprError("the second argument of pairs is the records' indices: pass steps=…")
     if _has_splits(data):
         raise CiprError(f"pairs takes one split, as in data[{next(iter(data))!r}]")
     if isinstance(data, Sized) and not len(data):
@@ -123,6 +127,8 @@ def open_manifest(written: Mapping[str, Any], place: str = "manifest") -> Iterat
         if "donors" in written:
             donors = spool.catalog(written["donors"])
             written["donors"] = [donors] if isinstance(donors, str) else donors
+        if isinstance(options := written.get("canonicalize"), Step):
+            written["canonicalize"] = msgspec.to_builtins(options)
         if "output" in written:
             written["output"] = _as_text(written["output"])
         manifest = parse_manifest(ConfigNode(written, place), Path())

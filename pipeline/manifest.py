@@ -262,8 +262,10 @@ class _Plugins:
     def load(self, node: ConfigNode, base: type[T], ours: Mapping[str, type[T]]) -> tuple[str, T]:
         noun = base.__name__.lower()
         if isinstance(given := node.value, base):
-            names = (name for name, kind in ours.items() if kind is type(given))
-            return next(names, f"{type(given).__module__}:{type(given).__qualname__}"), given
+            name = next((name for name, kind in ours.items() if kind is type(given)), None)
+            if name is None:
+                return f"{type(given).__module__}:{type(given).__qualname__}", given
+            node = node.with_value({name: msgspec.to_builtins(given)})  # constructing one checks nothing
         if isinstance(node.value, str):
             node = node.with_value({node.value: None})
         if not isinstance(node.value, Mapping) or len(node.value) != 1:

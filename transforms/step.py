@@ -65,6 +65,11 @@ def perturb(
 
     Unless `aligned` is off, each step must keep the sample's tools, calls and reference turns.
     """
+    if not isinstance(steps, Iterable):
+        raise CiprError("steps should be a list, as in [Relabel()]")
+    steps = list(steps)
+    if strays := [each for each in steps if not isinstance(each, Step)]:
+        raise CiprError(f"{strays[0]!r} is not a Step object, such as Relabel()")
     skipped, checked = [], sample
     try:
         for step in steps:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from cipr.core import CiprError
+from cipr.core import Call, CiprError, Message
 from cipr.evaluator import Certification, Evaluation, audit, certify, evaluate
 from helpers import build_records, call, record, reply
 
@@ -119,3 +119,14 @@ def test_what_it_returns_must_be_a_message(settings):
 
     with pytest.raises(CiprError, match=r"the agent returned str, not a cipr\.core\.Message"):
         evaluate(settings(), agent)
+
+
+def test_an_agents_reply_may_have_no_text_but_not_fields_of_another_type(settings):
+    def agent(arguments):
+        return lambda request: Message("assistant", None, calls=(Call(request.tools[0].name, arguments),))
+
+    with pytest.raises(
+        CiprError, match=r"not valid: Expected `object`, got `str` - at `\$.calls\[0\].arguments`"
+    ):
+        evaluate(settings(), agent('{"city": "Oslo"}'))
+    assert evaluate(settings(), agent({})).measures["call"][0].call_rate.value == 1

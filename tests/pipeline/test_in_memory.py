@@ -12,7 +12,7 @@ import pytest
 from cipr.core import CiprError
 from cipr.pipeline import build, pairs
 from cipr.pipeline.store import SCHEMA
-from cipr.transforms import AddTwins, Relabel
+from cipr.transforms import AddTwins, Canonicalize, Relabel
 from helpers import TIMER, WEATHER, assistant, call, record, text, tool, user, write_jsonl
 
 TIMED = {"messages": [user("Ten minutes."), assistant(call("set_timer", minutes=10))], "tools": [TIMER]}
@@ -109,6 +109,17 @@ def test_a_datasets_transform_is_applied_and_a_series_is_a_list():
     assert pairs(pd.Series(RECORDS)) == pairs(RECORDS)
 
 
+@pytest.mark.parametrize("with_indices", [False, True])
+def test_map_row_by_row_is_refused(with_indices):
+    with pytest.raises(CiprError, match="batched=True"):
+        CONTAINERS["datasets"](AS_TEXT).map(pairs, with_indices=with_indices)
+
+
+def test_canonicalize_may_be_an_object():
+    as_object = pairs(RECORDS, canonicalize=Canonicalize(arguments=True))
+    assert as_object == pairs(RECORDS, canonicalize={"arguments": True}) != pairs(RECORDS)
+
+
 def test_a_batch_that_was_edited_is_read_as_it_stands():
     def edited(batch):
         batch["id"] = [f"new-{number}" for number in batch["id"]]
@@ -157,6 +168,8 @@ def test_a_catalog_in_memory_gives_records_their_tools():
         ([record(when=object())], {}, "record 1 holds a value that JSON cannot"),
         ([None, record()], {}, "record 1 is NoneType, and should be a dict"),
         ([json.dumps(record())], {}, "record 1 is str"),
+        (RECORDS, {"steps": [AddTwins(max=-1)]}, "max: expected `int` >= 1"),
+        (RECORDS, {"indices": ["relabel"]}, "pass steps="),
         (5, {}, "expected a list of records or a table, got int"),
         (datasets.DatasetDict(test=CONTAINERS["datasets"](AS_TEXT)), {}, r"one split, as in data\['test'\]"),
     ],

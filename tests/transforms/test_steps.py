@@ -127,3 +127,11 @@ def test_a_context_indexes_its_donors_once(monkeypatch):
         kept.rng.seed(seed)
         assert perturb(source, steps, kept) == expected[seed]
     assert indexed == lent
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"), [(["relabel"], "'relabel' is not a Step"), (Relabel(), "a list")]
+)
+def test_steps_that_are_no_list_of_steps_are_refused(steps, message):
+    with pytest.raises(CiprError, match=message):
+        perturb(sample(), steps, context())
