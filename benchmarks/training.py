@@ -27,7 +27,10 @@ Row = dict[str, str]
 
 
 def measure(contender: str, recipe: Recipe, **options: Any) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """In a process of its own, for the peak memory."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["peft", "datasets"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measured, contender, recipe, options).result()
 
 

@@ -20,6 +20,7 @@ from .console import counted, logger, progress
 
 HOPELESS = 64  # errors from a client that has never answered, after which no more is asked
 _ERRORS_SHOWN = 5
+_WAKE_SECONDS = 0.5  # an endless wait could miss Ctrl-C
 
 
 class Request(Protocol):
@@ -121,7 +122,7 @@ class Scheduler(Generic[RequestT, ResponseT]):
                 stack.enter_context(portal.wrap_async_context_manager(client.session()))
             while self._admit(jobs):
                 sent = [self._send(name, portal) for name in self._clients]
-                done, _ = wait(self._running, 0 if any(sent) else None, FIRST_COMPLETED)
+                done, _ = wait(self._running, 0 if any(sent) else _WAKE_SECONDS, FIRST_COMPLETED)
                 for future in sorted(done, key=lambda future: bool(future.exception())):  # answers are kept
                     self._receive(self._running.pop(future), future.result())
         earlier = len(self._seen) - self._asked

@@ -18,6 +18,7 @@ import msgspec
 import pytest
 from transformers import AutoTokenizer
 
+import forked
 import tiny
 from cipr.evaluator.comparison import chart
 from cipr.pipeline.readers.formats import FORMATS
@@ -96,10 +97,13 @@ def test_the_code_of_a_page_runs(page, tmp_path, stand_in):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "CIPR_CACHE": "cache", "HF_DATASETS_CACHE": "cache"}
 
-    def run(command, **options):
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, **options
-        )
+    def run(command):
+        if command.startswith(("cipr-train ", "cipr-eval ", "block.py")) and "*" not in command:
+            done = forked.run(shlex.split(command, comments=True), tmp_path, environment)
+        else:
+            done = subprocess.run(
+                command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
+            )
         assert done.returncode == 0, f"{command}\n{done.stderr}"
 
     blocks = re.findall(r"```(\w+)\n(.*?)```", with_free_ports(page.read_text()), re.DOTALL)
@@ -108,14 +112,15 @@ def test_the_code_of_a_page_runs(page, tmp_path, stand_in):
             if name := re.match(r"# (\S+\.(?:yaml|py))\n", block):
                 (tmp_path / name[1]).write_text(block)
             elif language == "python":
-                run([sys.executable, "-c", block])
+                (tmp_path / "block.py").write_text(block)
+                run("block.py")
             elif language not in ("diff", "text"):
                 assert language == "sh"
                 for command in map("".join, commands(block)):
                     if command.endswith(" &"):
                         servers.enter_context(server(command, tmp_path, environment))
                     else:
-                        run(command, shell=True)
+                        run(command)
 
 
 @each_page

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
+import forked
 import hub_stub
 import tiny
 from cipr.core import CiprError
@@ -184,11 +185,10 @@ def test_a_killed_run_resumes_to_the_same_weights(sft, toy, tmp_path, algorithm,
     settings |= {"out": str(tmp_path / "run"), "checkpoint_every": 2 if kill == signal.SIGKILL else None}
 
     (tmp_path / "armed").write_text(str(int(kill)))
-    command = [sys.executable, "-m", "cipr.trainer", written(tmp_path, settings)]
     done = (
         launch(tmp_path, settings, config)
         if config
-        else subprocess.run(command, capture_output=True, text=True)
+        else forked.run(["cipr-train", written(tmp_path, settings)])
     )
     (tmp_path / "armed").unlink()
     assert done.returncode != 0
