@@ -9,7 +9,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from .linking import best_fit, link_calls
+from .linking import link_calls
 from .mentions import Names, replace_mentions, unambiguous
 from .records import ArgumentPath, Call, Message, Sample, Tool
 from .renaming import PLACES, Place, rename
@@ -129,8 +129,11 @@ class Interface:
         return any(new == name != old for new, old in _arguments(self._own))
 
     def _called(self, call: Call) -> Tool | None:
-        namesakes = [tool for tool in self._own if tool.name == call.name]
-        return best_fit(call, namesakes) if namesakes else None
+        return min(
+            (tool for tool in self._own if tool.name == call.name),
+            key=lambda tool: sum((key,) not in tool.origin.arguments for key in call.arguments),
+            default=None,
+        )
 
     def _restore_value(self, value: Any, tool: Tool, path: ArgumentPath = ()) -> Any:
         if isinstance(value, dict):

@@ -85,14 +85,6 @@ def test_a_shared_label_means_the_first_tool_with_those_arguments():
     assert plain(adapted.restore(made)) == [("f", {"a": 1}), ("f", {"b": 1, "c": 2})]
 
 
-def test_or_the_first_whose_types_fit_as_in_a_build():
-    adapted = exchange(
-        tools=[tool("f", word=text("")), tool("f", count={"type": "integer"})], same_name="share"
-    )
-    made = reply(call("function_01", arg_01="one"), call("function_01", arg_01=1))
-    assert plain(adapted.restore(made)) == [("f", {"word": "one"}), ("f", {"count": 1})]
-
-
 def test_from_a_saved_model(tmp_path):
     adapter = Adapter.from_model(ROOT / "tests/stored/model-v1")
     assert adapter.adapt(sample()).restore(Message("assistant", "function_02")).content == "set_timer"
