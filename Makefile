@@ -25,7 +25,7 @@ study: $(INSTALLED)
 	PATH="$(BIN):$$PATH" $(MAKE) --file study/study.mk --jobs $(JOBS)
 
 test: $(INSTALLED)
-	"$(BIN)/pytest" --numprocesses 2 $(ARGS)
+	"$(BIN)/pytest" --numprocesses 2 --dist worksteal $(ARGS)
 
 # The type and import checkers must see the folders under their installed names.
 lint: $(INSTALLED)

@@ -55,29 +55,35 @@ def is_accepted(value, truth, originals, pointer=""):
 
 
 def test_a_swapped_twin_cannot_take_the_reference_call_and_looks_like_any_tool(bfcl):
-    with_odd_default, swapped_calls = Counter(), 0
+    swapped_calls = 0
     for side in (Pair.from_row(row).perturbed for row in all_rows(bfcl)):
-        for tool in side.tools:
-            properties, required = tool.parameters["properties"], tool.parameters.get("required", [])
-            with_odd_default[tool.origin.role] += any(
-                "default" in properties.get(key, {}) for key in required
+        for twin in (tool for tool in side.tools if tool.origin.role == "twin"):
+            own, models = (
+                twin.parameters["properties"],
+                side.targets()[twin.origin.position].parameters["properties"],
             )
-            donated = [key for key in properties if (key,) not in tool.origin.arguments]
-            for call in (call for call in side.calls() if call.target == tool.origin.position and donated):
-                validator = jsonschema.Draft202012Validator(properties[donated[0]])
-                assert not validator.is_valid(call.arguments[donated[0]])
-                swapped_calls += 1
-    assert with_odd_default["twin"] == with_odd_default["same"]
+            if own.keys() != models.keys():
+                (new,), (old,) = own.keys() - models.keys(), models.keys() - own.keys()
+                assert (own[new].keys(), own[new].get("type")) == (
+                    models[old].keys(),
+                    models[old].get("type"),
+                )
+                calls = [call for call in side.calls() if call.target == twin.origin.position]
+                assert all(old in call.arguments for call in calls)
+                swapped_calls += len(calls)
     assert swapped_calls > 1000
 
 
 def twin_classifier_accuracy(rows):
-    """Naive Bayes on label, position and their ranks, fitted on half of the rows and scored on the rest."""
+    """Naive Bayes on label and position, among twins and their models. It is fitted on half of the rows."""
 
     def examples(part):
         for row in part:
             names = [entry["perturbed"] for entry in row["alignment"]]
+            twinned = {entry["canonical_index"] for entry in row["alignment"] if entry["role"] == "twin"}
             for position, (name, entry) in enumerate(zip(names, row["alignment"], strict=True)):
+                if entry["canonical_index"] not in twinned:
+                    continue
                 rank, count = sorted(names).index(name), len(names)
                 features = [name, position, (position, count), (rank, count), (rank, position, count)]
                 yield list(enumerate(features)), entry["role"] == "twin"
@@ -92,6 +98,7 @@ def twin_classifier_accuracy(rows):
 
 def test_label_and_position_do_not_give_twins_away(bfcl):
     rows = all_rows(bfcl)
+    print(twin_classifier_accuracy(rows))
     assert twin_classifier_accuracy(rows) == pytest.approx(0.5, abs=0.025)
     twins_last = [{"alignment": sorted(row["alignment"], key=lambda e: e["role"])} for row in rows]
     assert twin_classifier_accuracy(twins_last) > 0.95
@@ -154,4 +161,4 @@ def test_with_a_real_tokenizer_the_trained_tokens_follow_the_readout(bfcl, notat
             certain = torch.full((len(choice.forks), len(tokenizer)), -30.0)
             for number, fork in enumerate(choice.forks):
                 certain[number, turn.completion[len(choice.root) + len(fork)]] = 0
-            assert choice.read(certain.log_softmax(-1))[option] > -1e-3
+            assert choice.score(certain.log_softmax(-1))[option] > -1e-3

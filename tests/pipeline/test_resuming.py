@@ -222,8 +222,8 @@ def test_shared_schemas_give_what_plain_ones_do(tmp_path):
 
 @pytest.mark.parametrize("is_catalog", [False, True])
 def test_a_schema_is_analysed_once_however_many_records_offer_it(tmp_path, monkeypatch, is_catalog):
-    analysed, analyse = [], canonical.ready_schema
-    monkeypatch.setattr(canonical, "ready_schema", lambda *given: analysed.append(given) or analyse(*given))
+    analysed, analyse = [], canonical._ready_schema
+    monkeypatch.setattr(canonical, "_ready_schema", lambda *given: analysed.append(given) or analyse(*given))
     (tmp_path / "tools.json").write_text(json.dumps(record()["tools"]))
     records = [record(f"Request {n}") | ({"tools": []} if is_catalog else {}) for n in range(20)]
     source = {"path": str(write_jsonl(tmp_path / "in.jsonl", records)), "tools": str(tmp_path / "tools.json")}
@@ -250,9 +250,9 @@ def test_a_sample_costs_in_proportion_to_its_size(tmp_path, grown):
             sys.setprofile(None)
         return len(events)
 
-    # At exactly 100 or 1,000 tools, one more needs longer labels, which costs extra.
-    small, middle, large = [calls_made(size) for size in (10, 110, 410, 1010)][1:]
-    assert (large - middle) / 600 < 1.15 * (middle - small) / 300
+    # Past 100 and 1,000 tools, labels are longer and drawn from more, which costs extra.
+    small, middle, large = [calls_made(size) for size in (10, 110, 410, 910)][1:]
+    assert (large - middle) / 500 < 1.15 * (middle - small) / 300
 
 
 def test_progress_off_a_terminal_is_plain_lines_with_pace_and_time_left(tmp_path, monkeypatch, capsys):
