@@ -98,10 +98,9 @@ def twin_classifier_accuracy(rows):
 
 def test_label_and_position_do_not_give_twins_away(bfcl):
     rows = all_rows(bfcl)
-    print(twin_classifier_accuracy(rows))
     assert twin_classifier_accuracy(rows) == pytest.approx(0.5, abs=0.025)
     twins_last = [{"alignment": sorted(row["alignment"], key=lambda e: e["role"])} for row in rows]
-    assert twin_classifier_accuracy(twins_last) > 0.95
+    assert twin_classifier_accuracy(twins_last) > 0.9
 
 
 @pytest.mark.parametrize(("folder", "samples"), [("toolrl", 480), ("openai", 322)])

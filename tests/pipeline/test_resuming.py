@@ -10,10 +10,10 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from cipr.core import CiprError, Pair, read_sample
+from cipr.core import CiprError, Pair, read_sample, schema
 from cipr.pipeline import Dataset, build, fingerprints, plan, writer
 from cipr.support import console
-from cipr.transforms import Canonicalize, Step, canonical
+from cipr.transforms import Canonicalize, Step
 from helpers import (
     DEMO,
     all_rows,
@@ -222,12 +222,14 @@ def test_shared_schemas_give_what_plain_ones_do(tmp_path):
 
 @pytest.mark.parametrize("is_catalog", [False, True])
 def test_a_schema_is_analysed_once_however_many_records_offer_it(tmp_path, monkeypatch, is_catalog):
-    analysed, analyse = [], canonical._ready_schema
-    monkeypatch.setattr(canonical, "_ready_schema", lambda *given: analysed.append(given) or analyse(*given))
+    analysed, analyse = [], schema._outline
+    monkeypatch.setattr(schema, "_outline", lambda *given: analysed.append(given) or analyse(*given))
     (tmp_path / "tools.json").write_text(json.dumps(record()["tools"]))
     records = [record(f"Request {n}") | ({"tools": []} if is_catalog else {}) for n in range(20)]
     source = {"path": str(write_jsonl(tmp_path / "in.jsonl", records)), "tools": str(tmp_path / "tools.json")}
-    assert (len(all_rows(build({"sources": [source]}, tmp_path / "out"))), len(analysed)) == (20, 2)
+    no_new_schemas = [{"add_twins": {"swap_rate": 0}}, "relabel", "shuffle_arguments"]
+    dataset = build({"sources": [source], "perturbations": {"twins": no_new_schemas}}, tmp_path / "out")
+    assert (len(all_rows(dataset)), len(analysed)) == (20, 2)
 
 
 @pytest.mark.parametrize("grown", ["tools", "turns"])
