@@ -33,9 +33,10 @@ class Rollout:
     thinking: bool
 
     @classmethod
-    def parse(cls, policy: Policy, sample: Sample, turn: int, completion: Completion) -> "Rollout":
-        cut_off = completion.finish_reason == "length"
-        text = policy.tokenizer.decode(list(completion.content), clean_up_tokenization_spaces=False)
+    def read(cls, policy: Policy, sample: Sample, turn: int, tokens: Tokens) -> "Rollout":
+        cut_off = not tokens or tokens[-1] not in policy.stop_tokens
+        content = tokens if cut_off else tokens[:-1]
+        text = policy.tokenizer.decode(list(content), clean_up_tokenization_spaces=False)
         names = {tool.name for tool in sample.tools}
         reply: Message | None
         try:
@@ -98,7 +99,7 @@ class Group:
         return sum(len(response.completion) for response in self.responses)
 
     def fill(self, policy: Policy, completions: list[Completion], reward: Reward) -> None:
-        self.rollouts = [Rollout.parse(policy, self.sample, self.turn, each) for each in completions]
+        self.rollouts = [Rollout.read(policy, self.sample, self.turn, each.tokens) for each in completions]
         self.responses = [Turn(self.rollouts[0].reference, self.prompt, each.tokens) for each in completions]
         self.rewards = list(map(reward, self.rollouts))
 
