@@ -291,10 +291,8 @@ def test_system_messages_are_joined_as_the_served_model_was_trained(tmp_path):
             fields={"messages": messages},
             model_dir=model_dir(saved, one_system_message=True),
         )
-    assert server.requests[0]["body"]["messages"] == [
-        rules[0] | {"content": "Be brief.\n\nNo lists."},
-        user("Rain?"),
-    ]
+    joined = [rules[0] | {"content": "Be brief.\n\nNo lists."}, user("Rain?")]
+    assert joined in [request["body"]["messages"] for request in server.requests]  # they come in any order
 
 
 @pytest.mark.parametrize(
