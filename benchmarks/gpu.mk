@@ -7,7 +7,7 @@ BUNDLE ?= accelerate anyio click datasets dill<0.4.2 faker hf-xet httpx2 hugging
 	jsonschema jsonschema-specifications kernels msgspec multiprocess<0.70.20 peft referencing rpds-py \
 	setuptools starlette tokenizers tomlkit transformers trl truststore uvicorn \
 	httpcore2==$(shell sed -n 's/^httpx2==//p' constraints.txt)
-UNPACK = $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .gpu
+UNPACK = $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target .gpu
 GPU_TESTS := tests/policy/test_scoring.py tests/evaluator/test_local.py \
 	tests/trainer/test_training.py tests/trainer/test_real_runs.py
 
