@@ -25,9 +25,10 @@ from ..core.protocols.chat_completions import (
 from ..core.protocols.items import filled
 from ..core.records import Call, Message, Sample
 from ..core.replies import ReplyParser, check_abstains
-from ..serving.clients import Endpoint, EndpointError, MalformedCall, without_keys
 from ..support import scheduler
+from ..support.apis import without_keys
 from ..transforms import Canonicalize
+from .endpoint import Endpoint, EndpointError, MalformedCall
 from .requests import EvalRequest
 from .settings import Api, Evaluation, Mode
 from .workarounds import Workaround, Workarounds

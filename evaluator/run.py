@@ -13,8 +13,8 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps, expect, loads
 from ..core.notations import NOTATIONS
 from ..pipeline.store import Dataset
-from ..serving.clients import api_key, without_secrets
 from ..serving.settings import notation_line
+from ..support.apis import api_key, without_secrets
 from ..support.console import as_flag, counted, logger, progress
 from ..support.imports import require_extra
 from ..support.model_info import (

@@ -7,7 +7,7 @@ from ..core.errors import CiprError
 from ..core.jsontext import Json, expect, loads_at
 from ..core.records import Message, Sample
 from ..core.replies import ReplyParser
-from ..serving.clients import api_key, without_secrets
+from ..support.apis import api_key, without_secrets
 from .clients import Client, EndpointClient, EvalResponse, GenerationSettings
 from .requests import EvalRequest
 from .settings import Evaluation, Writing

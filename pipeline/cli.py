@@ -137,11 +137,11 @@ def schema() -> None:
     "--from",
     "origin",
     metavar="PLACE",
-    help="For bfcl, its wheel. For toolrl, a folder or URL. Default: where its makers publish it.",
+    help="A folder or URL, or for bfcl its wheel. Default: where its makers publish it.",
 )
 @json_option
 def fetch(name: str, origin: str | None, as_json: bool) -> None:
-    """Put public data (bfcl, toolrl) in the cache, where manifests find it as cache://NAME."""
+    """Put public data (bfcl, rotbench, toolrl) in the cache, where manifests find it as cache://NAME."""
     from ..support.fetch import fetch
 
     folder = str(fetch(name, origin))

@@ -17,8 +17,8 @@ from ..core.ordering import call_order
 from ..core.protocols.chat_completions import read_messages, readable, role_of
 from ..core.protocols.items import Codec, Incoming, Outgoing, TextKind, filled, refuse_state
 from ..core.records import Call, Message
+from ..support.apis import TOO_LARGE
 from .adapter import Catalog, with_texts
-from .clients import TOO_LARGE
 from .request import Fields, RequestTranslator, parsed
 from .response import DONE, Ask, ChoiceTranslator, ResponseTranslator, StreamFailure
 from .settings import Prompting

@@ -24,9 +24,9 @@ from ..core.protocols import CODECS, anthropic
 from ..core.protocols.chat_completions import token_count
 from ..core.protocols.items import Codec, only_functions
 from ..core.records import Message
+from ..support.apis import CHAT, TOO_LARGE, read_limited, sendable
 from ..support.console import logger
 from .adapter import Catalog, CatalogCache, Convert, with_texts
-from .clients import CHAT, TOO_LARGE, read_limited, sendable
 from .native import NativeRequest, NativeResponse
 from .request import Fields, RequestTranslator, offers_tools, read_fields
 from .response import DONE, Ask, ResponseTranslator, StreamFailure

@@ -19,7 +19,7 @@ from ..core.protocols.chat_completions import (
 )
 from ..core.records import Call, Message
 from ..core.replies import Attempt, ParsedReply, UnparsedCall, stray_call
-from .clients import TOO_LARGE
+from ..support.apis import TOO_LARGE
 from .repair import Followup, repair
 from .request import RequestTranslator
 from .stream import CallAssembler, PartBuffer, StreamBuffer, extend_side_texts

@@ -12,7 +12,7 @@ import yarl
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, Json
 from ..core.protocols import anthropic, responses
-from .clients import TOO_LARGE, read_limited, redacted, route, without_secrets
+from ..support.apis import TOO_LARGE, read_limited, redacted, route, without_secrets
 
 # Headers, by how their names begin.
 _SENT_ON = ("openai-", "anthropic-", "x-request-id", "traceparent", "tracestate")

@@ -10,6 +10,8 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from ..core.errors import CiprError, suggest
 from .storage import cache_folder, sha256, write_atomic
 
@@ -39,8 +41,8 @@ class Wheel:
 
 
 @dataclass(frozen=True)
-class Tables:
-    """Parquet files at an address that names a commit."""
+class Files:
+    """Parquet files or JSON lists, at an address that names a commit."""
 
     url: str
     rows: dict[str, int]  # of each file
@@ -51,7 +53,6 @@ class Tables:
 
     def unpack(self, origin: str | None, folder: Path) -> list[str]:
         import httpx2
-        import pyarrow.parquet as pq
 
         for name, rows in self.rows.items():
             place = f"{(origin or self.url).rstrip('/')}/{name}"
@@ -61,8 +62,8 @@ class Tables:
                     (folder / name).write_bytes(response.content)
                 else:
                     shutil.copyfile(place, folder / name)
-                found = pq.read_metadata(folder / name).num_rows
-            except (httpx2.HTTPError, ValueError) as error:
+                found = _rows_in(folder / name)
+            except (httpx2.HTTPError, ValueError, msgspec.DecodeError) as error:
                 cause = str(error).partition("\n")[0]
                 raise CiprError(
                     f"cannot get {place}: {cause}\nWith the files at hand, pass their folder to --from."
@@ -72,10 +73,18 @@ class Tables:
         return list(self.rows)
 
 
+def _rows_in(path: Path) -> int:
+    import pyarrow.parquet as pq
+
+    if path.suffix == ".json":
+        return len(msgspec.json.decode(path.read_bytes(), type=list[msgspec.Raw]))
+    return int(pq.read_metadata(path).num_rows)
+
+
 BFCL = "bfcl-eval==2026.3.23"
 _BFCL_SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
 
-DATA: dict[str, Wheel | Tables] = {
+DATA: dict[str, Wheel | Files] = {
     "bfcl": Wheel(
         BFCL,
         _BFCL_SHA256,
@@ -86,7 +95,11 @@ DATA: dict[str, Wheel | Tables] = {
         _BFCL_SHA256,
         r"bfcl_eval/(data/[\w/]*multi_turn[\w/]*\.json|eval_checker/multi_turn_eval/func_source_code/\w+\.py)",
     ),
-    "toolrl": Tables(
+    "rotbench": Files(
+        "https://raw.githubusercontent.com/Junjie-Ye/RoTBench/637e43ae9a978036774c92bb2ab11a83609e304b/Data/First_Turn",
+        {"clean.json": 105, "slight.json": 210, "medium.json": 210, "heavy.json": 210, "union.json": 105},
+    ),
+    "toolrl": Files(
         "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13ec0ca72f0461da372a93a6fd8140dbb840/dataset/rlla_4k",
         {"train.parquet": 3920, "test.parquet": 80},
     ),

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json, expect
-from ...serving.clients import api_key, without_secrets
+from ...support.apis import api_key, without_secrets
 from ...support.console import counted, logger
 from ...support.scheduler import Scheduler
 from ...support.storage import atomic_path, json_bytes, read_versioned, write_json

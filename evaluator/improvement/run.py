@@ -11,7 +11,7 @@ from ...core.errors import CiprError
 from ...core.jsontext import expect
 from ...core.protocols.chat_completions import write_tools
 from ...core.records import Tool
-from ...serving.clients import api_key, without_secrets
+from ...support.apis import api_key, without_secrets
 from ...support.commands import validate_settings
 from ...support.console import counted, logger
 from ...support.imports import require_extra

@@ -15,7 +15,6 @@ from click.testing import CliRunner
 from cipr.core import NOTATIONS, CiprError
 from cipr.evaluator import Evaluation, evaluate, regrade
 from cipr.evaluator.cli import main
-from cipr.serving import clients as client
 from helpers import ROOT, assistant, build_records, call, contents, line, record, reply, tool, user
 from scripted import completion, endpoint, model_dir
 
@@ -26,7 +25,7 @@ REWORDED = {"canonicalize": False, "perturbations": {"wrap": [{"reword_request":
 
 @pytest.fixture(autouse=True)
 def quick_and_keyed(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
+    monkeypatch.setattr("cipr.evaluator.endpoint._FIRST_WAIT", 0.01)
     monkeypatch.setenv("CIPR_TEST_KEY", KEY)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from cipr.core import CiprError
 from cipr.evaluator import Evaluation, evaluate, regrade
-from cipr.serving.clients import route
+from cipr.support.apis import route
 from helpers import assistant, build_records, call, line, record, tool, user
 from scripted import completion, endpoint
 

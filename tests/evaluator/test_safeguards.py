@@ -13,8 +13,7 @@ from click.testing import CliRunner
 from cipr.core import CiprError
 from cipr.evaluator import Evaluation, audit, compare, evaluate, regrade
 from cipr.evaluator.cli import main
-from cipr.serving import clients as client
-from cipr.serving.clients import api_key, redacted, without_keys
+from cipr.support.apis import api_key, redacted, without_keys
 from helpers import ROOT, build_records, call, contents, line, record, reply
 from scripted import completion, endpoint
 
@@ -34,7 +33,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr("cipr.evaluator.endpoint._FIRST_WAIT", 0.001)
     with endpoint(lambda *_: RIGHT) as server:
         yield server
 

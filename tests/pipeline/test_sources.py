@@ -301,3 +301,14 @@ def test_toolrl_is_fetched_from_its_commit_and_checked(tmp_path, monkeypatch):
         assert fetch.fetch("toolrl") == folder
     dataset = build(ROOT / "manifests/paper/toolrl.yaml", tmp_path / "out", limit=2)
     assert dataset.config("twins").rows == {"train": 30}
+
+
+def test_rotbench_is_fetched_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("CIPR_CACHE", str(tmp_path / "cache"))
+    for name, rows in fetch.DATA["rotbench"].rows.items():
+        (tmp_path / name).write_text(str([{}] * rows))
+    assert len(list(fetch.fetch("rotbench", tmp_path).glob("*.json"))) == 5
+    for text, message in (("<html>", "cannot get"), ("{}", "cannot get"), ("[]", "has 0 rows, not 105")):
+        (tmp_path / "union.json").write_text(text)
+        with pytest.raises(CiprError, match=message):
+            fetch.fetch("rotbench", tmp_path)
