@@ -44,6 +44,7 @@ _ALL_REASONING = "reasoning left no room for an answer: raise --max-new-tokens, 
 _NO_ROOM = re.compile("Could not finish the message because max_tokens")  # OpenAI's way to cut off a call
 _OVERFLOW = re.compile(
     "context_length_exceeded|maximum context length|exceed_context_size|prompt is too long|input token count"
+    "|model_context_window_exceeded|^model_length$"
 )
 # For refusals that no workaround answers, since it would change the question.
 _ADVICE = {

@@ -17,7 +17,8 @@ import httpx2
 from ..core.errors import CiprError
 from ..core.jsontext import Json, dumps, expect, loads, without
 from ..core.protocols import CODECS, responses
-from ..core.protocols.chat_completions import is_cut_off, token_count
+from ..core.protocols.chat_completions import CONTEXT_FULL, is_cut_off, token_count
+from ..core.protocols.items import message_in
 from ..support.apis import (
     ROUTES,
     TOO_LARGE,
@@ -134,10 +135,12 @@ class Endpoint:
             case {"choices": [{"message": dict()} as choice, *_]} if not (
                 body.get("error") or choice.get("error")
             ):
-                if fault := _unfinished(choice, token_count(body, "completion_tokens")):
+                if (ending := choice.get("finish_reason")) in CONTEXT_FULL:
                     raise EndpointError(
-                        self._summary(fault), retry=choice.get("finish_reason") != "content_filter"
+                        "the reply ran into the end of the model's context", retry=False, refusal=ending
                     )
+                if fault := _unfinished(choice, token_count(body, "completion_tokens")):
+                    raise EndpointError(self._summary(fault), retry=ending != "content_filter")
                 return dict(body)
         raise EndpointError(f"the response has no message: {self._summary(text)}")
 
@@ -189,20 +192,3 @@ def _seconds(retry_after: str) -> float:
         except ValueError:
             return 0
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
-
-
-def message_in(text: str) -> str:
-    """The message in an error's body, wherever the server has put it, or else the body."""
-    with contextlib.suppress(CiprError):
-        match loads(text):
-            case {"error": {"metadata": {"raw": str(passed_on)}}}:  # by a gateway
-                return message_in(passed_on)
-            case (
-                {"error": {"message": str(message)}}
-                | [{"error": {"message": str(message)}}]
-                | {"error": str(message)}
-                | {"detail": str(message)}
-                | {"message": str(message)}
-            ):
-                return message
-    return text

@@ -20,6 +20,7 @@ from ..core.renaming import ARGUMENT, TOOL
 from ..core.sharing import Pool, sharing
 from ..support.model_info import ModelInfo
 from ..transforms import Canonicalize
+from .labels import Labels, Meaning, id_suffix, labels_in, with_earlier_labels
 
 _LABEL = re.compile(rf"{TOOL}_\d+|{ARGUMENT}_\d+")
 _CACHE_BYTES = 4 * 2**20  # of JSON. Parsed, it takes about ten times as much.
@@ -94,10 +95,16 @@ class Catalog:
 
     `adapt` gives what `Adapter.adapt` does, at a cost that does not grow with the tools' schemas. Tools
     that are not in the shape of Chat Completions are converted to it by `read`, and from it by `write`.
+    `earlier` is the `id_suffix` of the reply that a request goes on from.
     """
 
     def __init__(
-        self, text: bytes, options: Canonicalize | None, read: Convert = list, write: Convert = list
+        self,
+        text: bytes,
+        options: Canonicalize | None,
+        read: Convert = list,
+        write: Convert = list,
+        earlier: str = "",
     ) -> None:
         listed, self._write = read(objects(loads(text, MAX_DEPTH - 1), "tools")), write
         if any(tool.get("type") == "custom" for tool in listed):
@@ -106,15 +113,21 @@ class Catalog:
         functions = [tool if is_function(tool) else {"type": ""} for tool in listed]
         with sharing(pool := Pool()):  # which has each schema walked once, instead of at every step
             real = read_sample({"messages": [], "tools": functions})
-        self._real, self.tools = real.tools, options.apply(real).tools if options else real.tools
+        self.namespaces = [_namespace(tool) for tool in listed if is_function(tool)]
+        labelled = options.apply(real) if options else real
+        self._real, self.tools, self._gone = real.tools, labelled.tools, Labels()
+        if options and earlier:
+            self.tools, self._gone = with_earlier_labels(
+                labelled, self.namespaces, labels_in(earlier), options.mentions
+            )
         pool.clear()  # or all that it remembers would be kept with the catalog
-        self._interface = _interface(self._real, self.tools, options)
+        gone = (meaning.as_tool(name, n) for n, (name, meaning) in enumerate(self._gone, len(self.tools)))
+        self._interface = _interface(self._real, [*self.tools, *gone], options)
         self.provider_tools = [tool.get("name") for tool in listed if not is_function(tool)]  # their names
 
         shown = iter(self.tools)
         forwarded = [forward_tool(tool, next(shown)) if is_function(tool) else tool for tool in listed]
         self._functions = list(filter(is_function, forwarded))
-        self.namespaces = [_namespace(tool["function"]) for tool in self._functions]
         for position, tool in enumerate(self._functions):
             if examples := tool["function"].get("input_examples"):
                 shown_examples = [
@@ -124,7 +137,13 @@ class Catalog:
             for key in tool["function"].keys() & {"namespace", "output_schema"}:
                 tool["function"][key] = with_texts(tool["function"][key], self._shown, only="description")
         self.encoded = msgspec.Raw(msgspec.json.encode(write(forwarded)))
-        self.size = len(text) + len(self.encoded)
+        self.size = len(text) + len(self.encoded) + len(dumps(self._gone))
+
+    @functools.cached_property
+    def id_suffix(self) -> str:
+        """For a reply that the upstream may keep."""
+        meanings = map(Meaning.of, self.tools, self.namespaces)
+        return id_suffix([*zip((tool.name for tool in self.tools), meanings, strict=True), *self._gone])
 
     def _shown(self, text: str) -> str:
         return self._interface.show(Message("system", text)).content
@@ -143,8 +162,11 @@ class Catalog:
         return self._write([self._functions[tool.origin.position or 0] for tool in tools])
 
 
-def _namespace(function: Json) -> object:
-    return space.get("name") if isinstance(space := function.get("namespace"), dict) else None
+def _namespace(tool: Json) -> object:
+    match tool:
+        case {"function": {"namespace": {"name": name}}}:
+            return name
+    return None
 
 
 class CatalogCache:

@@ -11,14 +11,16 @@ from typing import Any
 
 from ..core.errors import CiprError, suggest
 from ..core.interface import Interface
-from ..core.jsontext import MAX_RECORD_BYTES, Json, expect, loads, objects, spaced, without
+from ..core.jsontext import MAX_RECORD_BYTES, Json, expect, loads, objects, peek, spaced, without
 from ..core.notations.base import write_arguments
 from ..core.ordering import call_order
+from ..core.protocols import responses
 from ..core.protocols.chat_completions import read_messages, readable, role_of
-from ..core.protocols.items import Codec, Incoming, Outgoing, TextKind, filled, refuse_state
+from ..core.protocols.items import Codec, Incoming, Outgoing, TextKind, count, filled, refuse_state
 from ..core.records import Call, Message
 from ..support.apis import TOO_LARGE
 from .adapter import Catalog, with_texts
+from .labels import PREVIOUS, split_id
 from .request import Fields, RequestTranslator, parsed
 from .response import DONE, Ask, ChoiceTranslator, ResponseTranslator, StreamFailure
 from .settings import Prompting
@@ -28,15 +30,15 @@ _FIELDS = {"content": "content", "reasoning": "reasoning", "summary": "reasoning
 
 
 class NativeRequest(RequestTranslator):
-    def __init__(
-        self, fields: Fields, catalog: Catalog, prompting: Prompting, codec: Codec, is_repaired: bool = False
-    ) -> None:
+    def __init__(self, fields: Fields, catalog: Catalog, prompting: Prompting, codec: Codec) -> None:
         self.codec, self.asked = codec, parsed(fields)
-        if is_repaired and self.asked.get("conversation"):
-            raise CiprError("`conversation` would keep the requests of --repair: use previous_response_id")
+        refuse_state(self.asked, "background", "conversation", "thread")
+        may_be_kept = codec is responses and self.asked.get("store") is not False
+        self.id_suffix = catalog.id_suffix if may_be_kept and prompting.canonicalize else ""
         view = without(fields, codec.SYSTEM, codec.HISTORY) | codec.to_chat_choice(self.asked)
+        if previous := split_id(self.asked.get(PREVIOUS))[0]:
+            view[PREVIOUS] = previous
         if prompting.notation:
-            refuse_state(self.asked, "background")
             view["messages"] = codec.to_chat_messages(self.asked)
         super().__init__(view, catalog, prompting)
 
@@ -66,7 +68,7 @@ class NativeRequest(RequestTranslator):
             for number, item in items.items():
                 if role == "tool":
                     self._results[len(messages)] = number
-                    messages.append(Message("tool", call_id=str(self.codec.answered_by(item))))
+                    messages.append(Message("tool", call_id=str(item.get(self.codec.CALL_ID))))
                 for kind, text in _texts(self.codec, item):
                     # Which argument reasoning mentions depends on the calls that it leads to.
                     base = turn if _FIELDS[kind] == "reasoning" else turn.replace(calls=())
@@ -171,7 +173,7 @@ class NativeResponse(ResponseTranslator):
         super().__init__(request, ask)
         self._codec, self._asked, self._own_call = request.codec, request.asked, request.own_call
         self._incoming, self._outgoing = Incoming(request.asked), Outgoing(request.codec, is_streamed=True)
-        self._choice = ChoiceTranslator(request)
+        self._choice, self._id_suffix = ChoiceTranslator(request), request.id_suffix
         self._texts: dict[tuple[int, TextKind, int], _Text] = {}
         self._parsed = 0  # characters that the notation's parser was given
         self._size = 0
@@ -197,7 +199,8 @@ class NativeResponse(ResponseTranslator):
         if self._size > 4 * MAX_RECORD_BYTES:  # a stream may repeat each text as its part, item and reply end
             raise CiprError(f"it {TOO_LARGE}")
         if other := self._codec.read_event(read, self._incoming):
-            return [other]
+            is_reply = isinstance(other.get("response"), dict)
+            return [other | {"response": self._with_suffix(other["response"])} if is_reply else other]
         return await self.end() if self._incoming.is_over else []
 
     def settled(self) -> list[Json]:
@@ -223,7 +226,7 @@ class NativeResponse(ResponseTranslator):
                 self._choice.add({"content": self._unread(incoming.items[: place + 1])["message"]["content"]})
                 self._outgoing.say(self._choice.settled())
             elif (settled := self._settled(place, item)) is not None:
-                self._outgoing.put(place, settled, place in incoming.done, incoming.passing.pop(place, ()))
+                self._outgoing.put(place, settled, place in incoming.done, self._passing(place, item))
             else:
                 return
 
@@ -255,7 +258,13 @@ class NativeResponse(ResponseTranslator):
                 own = self._texts[key] = _Text(self._request.exchange.interface)
             return restore(own, kind, text)
 
-        return self._codec.reworded(item, reword)
+        return self._codec.reworded(self._choice.recited(item), reword)
+
+    def _passing(self, place: int, item: Json) -> list[Json]:
+        """The item's events that add no text to it, such as a citation in one of its parts."""
+        texts = {n: part.get("text") for n, part in enumerate(peek(item.get("content")))}
+        events = self._incoming.passing.pop(place, ())
+        return [self._choice.recited(event, texts.get(count(event, "content_index"))) for event in events]
 
     def _is_parsed(self, item: Json) -> bool:
         return bool(self._request.notation) and item.get("type") in ("message", "text")
@@ -285,7 +294,7 @@ class NativeResponse(ResponseTranslator):
                 rest = {}
             elif not self._own_call(item):
                 restored = self._restored(place, item, lambda own, _, text: own.rest(text, meant))
-                outgoing.put(place, restored, passing=incoming.passing.pop(place, ()))
+                outgoing.put(place, restored, passing=self._passing(place, item))
             elif call := next(calls, None):
                 outgoing.put(place, self._call_item(call, item))
         for call in calls:
@@ -294,7 +303,10 @@ class NativeResponse(ResponseTranslator):
         reply = incoming.reply | filled(cipr_repair=choice.get("cipr_repair"))
         restore = functools.partial(self._request.exchange.interface.restore_text, arguments=meant)
         reply |= {key: with_texts(reply[key], restore) for key in ("error", "stop_details") if key in reply}
-        return self._codec.finished(reply, outgoing.items, self._asked)
+        return self._codec.finished(self._with_suffix(reply), outgoing.items, self._asked)
+
+    def _with_suffix(self, reply: Json) -> Json:
+        return reply | {"id": reply["id"] + self._id_suffix} if isinstance(reply.get("id"), str) else reply
 
     def _call_item(self, call: Json, given: Json | None) -> Json:
         """A repaired call may go to a tool in another namespace."""

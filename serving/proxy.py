@@ -20,15 +20,16 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, loads
-from ..core.protocols import CODECS, anthropic
+from ..core.protocols import CODECS, anthropic, responses
 from ..core.protocols.chat_completions import token_count
 from ..core.protocols.items import Codec, only_functions
 from ..core.records import Message
 from ..support.apis import CHAT, TOO_LARGE, read_limited, sendable
 from ..support.console import logger
 from .adapter import Catalog, CatalogCache, Convert, with_texts
+from .labels import PREVIOUS, split_id
 from .native import NativeRequest, NativeResponse
-from .request import Fields, RequestTranslator, offers_tools, read_fields
+from .request import Fields, RequestTranslator, field_of, offers_tools, read_fields
 from .response import DONE, Ask, ResponseTranslator, StreamFailure
 from .settings import Prompting, Serving
 from .translated import TranslatedRequest, TranslatedResponse
@@ -199,7 +200,9 @@ class Proxy:
     async def _adapted(self, path: str, body: bytes) -> RequestTranslator | None:
         """None for a request that goes on as it is."""
         fields, codec, prompting = read_fields(body), _CODECS.get(path), self._prompting
-        has_tools = offers_tools(fields)
+        has_tools, earlier = offers_tools(fields), ""
+        if codec is responses and not self._translates:
+            _, earlier = split_id(field_of(fields, PREVIOUS))
         adapt: Callable[[Fields, Catalog, Prompting], RequestTranslator]
         read: Convert
         write: Convert
@@ -207,18 +210,19 @@ class Proxy:
             adapt = functools.partial(TranslatedRequest, codec=codec, only_counts=path == _COUNT)
             read, write = lambda tools: only_functions(codec.to_chat_tools(tools)), list
             prompting = prompting if has_tools else Prompting(None, None, None)
-        elif not has_tools:
+        elif not (has_tools or earlier):
             return None
         elif codec:
-            adapt = functools.partial(NativeRequest, codec=codec, is_repaired=self._repair)
+            adapt = functools.partial(NativeRequest, codec=codec)
             read, write = codec.to_chat_tools, codec.from_chat_tools
         else:
             adapt, read, write = RequestTranslator, list, list
 
         tools = bytes(fields["tools"]) if has_tools else b"[]"
-        if not (catalog := self._catalogs.get(key := path.encode() + tools)):
-            is_quick = len(tools) <= _QUICK_TOOL_BYTES and b"$ref" not in tools  # which may expand
-            catalog = await _computed(lambda: Catalog(tools, prompting.canonicalize, read, write), is_quick)
+        if not (catalog := self._catalogs.get(key := f"{path} {earlier} ".encode() + tools)):
+            is_quick = len(tools) <= _QUICK_TOOL_BYTES and not (b"$ref" in tools or earlier)  # which expand
+            make = functools.partial(Catalog, tools, prompting.canonicalize, read, write, earlier)
+            catalog = await _computed(make, is_quick)
             self._catalogs.put(key, catalog)
         return await _computed(lambda: adapt(fields, catalog, prompting), len(body) <= _QUICK_BYTES)
 

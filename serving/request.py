@@ -37,7 +37,7 @@ def read_fields(body: bytes) -> Fields:
     for key, value in fields.items():
         if key != "tools" and len(value) >= MAX_DEPTH:
             _check_depth(bytes(value))
-    if _field(fields, "functions"):
+    if field_of(fields, "functions"):
         raise CiprError("`functions` is the deprecated form of `tools`, and is not translated: send `tools`")
     return fields
 
@@ -52,13 +52,13 @@ def _check_depth(text: bytes) -> None:
         pass  # such as a number out of range: it is the upstream's to judge, unless we read the field
 
 
-def _field(fields: Fields, key: str) -> Any:
+def field_of(fields: Fields, key: str) -> Any:
     return loads(bytes(value)) if isinstance(value := fields.get(key), msgspec.Raw) else value
 
 
 def parsed(fields: Fields) -> Json:
     """All but the tools, which become one line of JSON, so that an event can repeat them."""
-    request = {key: _field(fields, key) for key in fields if key != "tools"}
+    request = {key: field_of(fields, key) for key in fields if key != "tools"}
     if offers_tools(fields):
         request["tools"] = msgspec.Raw(msgspec.json.format(bytes(fields["tools"]), indent=-1))
     return request
@@ -80,16 +80,16 @@ class RequestTranslator:
 
         self.callable: Sequence[Tool] = catalog.tools  # less those that `tool_choice` rules out
         self.must_call = False
-        choice = self._choose(_field(fields, "tool_choice"))
+        choice = self._choose(field_of(fields, "tool_choice"))
         self.must_call &= len(self.callable) < len(catalog.tools) or not catalog.provider_tools
-        self.max_calls = 1 if _field(fields, "parallel_tool_calls") is False else None
+        self.max_calls = 1 if field_of(fields, "parallel_tool_calls") is False else None
         self._switches = self._template_switches()
         is_thinking = self._switches.get("enable_thinking") is True
         self.parser = ReplyParser(self.notation, is_thinking, may_call=bool(self.callable))
         self.body = self._body(fields, (), self.callable, catalog.encoded, choice)
 
     def _read_messages(self) -> Sequence[Message]:
-        self._given = objects(_field(self._fields, "messages"), "messages")
+        self._given = objects(field_of(self._fields, "messages"), "messages")
         return read_messages([readable(message, bool(self.notation)) for message in self._given])
 
     def followup_body(self, followup: Followup) -> bytes:
@@ -153,7 +153,7 @@ class RequestTranslator:
         )
 
     def _template_switches(self) -> Json:
-        own = expect(_field(self._fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+        own = expect(field_of(self._fields, "chat_template_kwargs") or {}, dict, "chat_template_kwargs")
         thinking = own.get("enable_thinking", own.get("thinking", self._prompting.thinking))
         return thinking_switches(thinking is True) | own
 

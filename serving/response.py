@@ -3,6 +3,7 @@
 import functools
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from ..core.errors import CiprError
 from ..core.jsontext import MAX_RECORD_BYTES, Json, dumps, expect, loads, spaced, without
@@ -27,6 +28,7 @@ from .stream import CallAssembler, PartBuffer, StreamBuffer, extend_side_texts
 DONE = "[DONE]"
 _MAX_CHOICES = 1024
 _TRANSLATED = ("content", "tool_calls", "function_call", *REASONING_KEYS)
+_CITING = ("content", "annotations", "annotation", "url_citation")  # the way down to a citation
 
 Ask = Callable[[bytes], Awaitable[bytes]]
 
@@ -206,7 +208,25 @@ class ChoiceTranslator:
             self._side_texts = beside
         else:
             extend_side_texts(self._side_texts, beside)
-        return without(delta, *own)
+        other = without(delta, *own)
+        return self.recited(other, self._content) if "annotations" in other else other
+
+    def recited(self, value: Json, text: object = None) -> Json:
+        """With its citations' offsets counted in real names. They point into a part's text, or `text`."""
+        text = value.get("text", text)
+
+        def inner(child: Any) -> Any:
+            if isinstance(child, list):
+                return list(map(inner, child))
+            return self.recited(child, text) if isinstance(child, dict) else child
+
+        changed = {key: inner(value[key]) for key in _CITING if key in value}
+        for key in ("index",) if value.get("type") == "file_citation" else ("start_index", "end_index"):
+            if isinstance(text, str) and type(value.get(key)) is int:
+                before = text[: value[key]]
+                meant = self.meant or self._interface.arguments_meant(Message("assistant", before))
+                changed[key] = value[key] + len(self._interface.restore_text(before, meant)) - len(before)
+        return value | changed
 
     def settled(self) -> Json:
         """The text that nothing further can change, and that has not gone out yet."""

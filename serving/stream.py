@@ -6,7 +6,14 @@ from typing import Any
 
 from ..core.interface import Interface
 from ..core.jsontext import Json, as_text, expect, without
-from ..core.protocols.chat_completions import Reword, is_object, reword_parts, texts_in, unsigned_text_key
+from ..core.protocols.chat_completions import (
+    DETAIL_LISTS,
+    Reword,
+    is_object,
+    reword_parts,
+    texts_in,
+    unsigned_text_key,
+)
 from ..core.records import Message
 from ..core.renaming import ARGUMENT, TOOL
 from ..core.replies import LOOK_BACK, unsettled_from
@@ -160,13 +167,15 @@ class CallAssembler:
 
 
 def extend_side_texts(texts: Json, delta: Json) -> None:
-    """Add the next chunk's `refusal` and `reasoning_details`, joining the pieces of each text."""
+    """Add the next chunk's, joining the pieces of each text."""
     if "refusal" in delta:
         texts["refusal"] = texts.get("refusal", "") + delta["refusal"]
-    for piece in delta.get("reasoning_details", ()):
-        details = texts.setdefault("reasoning_details", [])
+    for field, piece in ((name, each) for name in DETAIL_LISTS for each in delta.get(name, ())):
+        details = texts.setdefault(field, [])
         if details and (key := unsigned_text_key(details[-1])) and _continues(piece, details[-1], key):
-            text = details[-1][key] + (piece.get(key) or "")
+            so_far, new = details[-1][key], piece.get(key) or ""
+            is_repeat = so_far and piece.get("signature") and new.endswith(so_far)  # LiteLLM's last piece
+            text = so_far if is_repeat else so_far + new
             details[-1] |= {name: value for name, value in piece.items() if value} | {key: text}
         else:
             details.append(dict(piece))

@@ -27,14 +27,6 @@ def events_in(text):
     return events
 
 
-def send_events(handler, events):
-    handler.send_response(200)
-    handler.send_header("Content-Type", "text/event-stream")
-    handler.end_headers()
-    for event in events:
-        handler.wfile.write(f"event: {event['type']}\r\ndata: {json.dumps(event)}\r\n\r\n".encode())
-
-
 def run_agent(agent, question, url, stream):
     """With the OpenAI Agents SDK. Returns its answer, and all the text that was streamed."""
 
@@ -253,6 +245,12 @@ class Responses:
                         {"type": f"{kind}.delta", "delta": p, "logprobs": []} | own
                         for p in cut(part[field], size)
                     )
+                    for place, cited in enumerate(part.get("annotations", ())):
+                        yield {
+                            "type": f"{kind}.annotation.added",
+                            "annotation": cited,
+                            "annotation_index": place,
+                        } | own
                     yield {"type": f"{kind}.done", field: part[field], "logprobs": []} | own
                     yield {"type": f"{stem}.done", "part": part} | own
             if item["type"] == "function_call":

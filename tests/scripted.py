@@ -80,13 +80,15 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_POST
 
     def stream(self, chunks):
-        """Each is sent as soon as it is there."""
+        """Each is sent as soon as it is there. Those with a `type` are events of Responses or Messages."""
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
+        name = ""
         for each in chunks:
-            self.wfile.write(f"data: {json.dumps(each)}\n\n".encode())
-        self.wfile.write(b"data: [DONE]\n\n")
+            name = f"event: {each['type']}\r\n" if isinstance(each, dict) and "type" in each else ""
+            self.wfile.write(f"{name}data: {json.dumps(each)}\r\n\r\n".encode())
+        self.wfile.write(b"" if name else b"data: [DONE]\n\n")
 
     def send(self, status, text, **headers):
         data = text.encode()

@@ -31,6 +31,7 @@ from .items import (
 )
 
 ROUTE, SYSTEM, HISTORY, OUTPUT = "/messages", "system", "messages", "content"
+CALL_ID, INDEX = "tool_use_id", "index"
 BLOCKS = frozenset({"tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use"})
 
 _MAX_TOKENS = 4096  # a request must have a limit
@@ -42,7 +43,6 @@ _ENDINGS = {
     "max_tokens": "length",
     "refusal": "content_filter",
     "stop_sequence": "stop",
-    "model_context_window_exceeded": "length",
 }
 _HINTS = ("cache_control", "context_management", "metadata", "service_tier")  # left out of a translation
 _EFFORTS = ((2048, "low"), (8192, "medium"))  # below so many tokens of thinking
@@ -410,10 +410,6 @@ def _chat_call(block: Json) -> Json:
     return chat_call(block.get("id"), block.get("name"), as_text(block.get("input", {})))
 
 
-def answered_by(item: Json) -> object:
-    return item.get("tool_use_id")
-
-
 def call_item(call: Json, given: Json | None = None) -> Json:
     """A new block cannot hold arguments that are no object, so that call becomes text."""
     name, text = call["function"]["name"], call["function"]["arguments"]
@@ -508,10 +504,6 @@ def ending_events(reply: Json, last: Json) -> list[Json]:
 
 def error_event(body: Json) -> Json:
     return body
-
-
-def placed(event: Json, index: int) -> Json:
-    return event | {"index": index}
 
 
 def numbered(event: Json, number: int) -> Json:

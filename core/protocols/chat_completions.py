@@ -8,7 +8,18 @@ from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 from ..errors import CiprError, OverLimit, suggest
-from ..jsontext import MAX_RECORD_BYTES, Json, as_text, dumps, expect, loads, spaced, without, wrong_kind
+from ..jsontext import (
+    MAX_RECORD_BYTES,
+    Json,
+    as_text,
+    dumps,
+    expect,
+    loads,
+    peek,
+    spaced,
+    without,
+    wrong_kind,
+)
 from ..linking import link_calls, source_origin
 from ..normalize import INLINED, json_schema
 from ..notations.base import Notation, write_arguments
@@ -211,7 +222,9 @@ class _Reader:
             self._content(fields.pop("content", None), role, f"{place}.content"),
             name=_optional_text(fields.pop("name", None), f"{place}.name"),
         )
-        if role == "assistant":
+        if role == "system" and not message.content and isinstance(fields.get("system_prompt"), str):
+            message = message.replace(content=fields.pop("system_prompt"))  # as SWE-agent's runs have it
+        elif role == "assistant":
             message = self._assistant(message, fields, place)
         elif role == "tool":
             message = self._result(
@@ -320,7 +333,8 @@ def _name(value: object, place: str) -> str:
 # Asking an endpoint, and reading its reply
 
 REASONING_KEYS = ("reasoning_content", "reasoning")
-_AT_THE_LIMIT = ("length", "max_tokens", "model_length")
+CONTEXT_FULL = ("model_context_window_exceeded", "model_length")  # as Anthropic and Mistral end a reply
+_AT_A_LIMIT = ("length", "max_tokens", *CONTEXT_FULL)
 _LONGEST_NAME = 64
 _REFUSED_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
@@ -423,7 +437,7 @@ def _read_attempt(call: Json) -> Attempt:
 
 
 def is_cut_off(finish_reason: object) -> bool:
-    return str(finish_reason).lower() in _AT_THE_LIMIT
+    return str(finish_reason).lower() in _AT_A_LIMIT
 
 
 def token_count(response: Json, key: str) -> int | None:
@@ -435,9 +449,10 @@ def token_count(response: Json, key: str) -> int | None:
 
 Reword = Callable[[str], str]
 
-SIDE_TEXTS = ("refusal", "reasoning_details")
+DETAIL_LISTS = ("reasoning_details", "thinking_blocks")  # of reasoning, as OpenRouter and LiteLLM give it
+SIDE_TEXTS = ("refusal", *DETAIL_LISTS)
 _PART_KEYS = ("text", "refusal", "thinking", "reasoning", "summary")  # each holds a string, or further parts
-_DETAIL_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}  # by a detail's type
+_DETAIL_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}  # by type
 
 
 def reword_parts(parts: list[Any], content: Reword, reasoning: Reword, signed: bool = False) -> list[Any]:
@@ -470,13 +485,10 @@ def _is_reasoning(part: object) -> bool:
 
 
 def side_texts(message: Json) -> Json:
-    """Its `refusal` and `reasoning_details`, if in a shape that we know. Any other is an unknown field."""
-    refusal, details = map(message.get, SIDE_TEXTS)
-    found: Json = {}
-    if refusal and isinstance(refusal, str):
+    """Those in a shape that we know. Any other is an unknown field."""
+    found = {key: value for key in DETAIL_LISTS if (value := message.get(key)) and value == peek(value)}
+    if (refusal := message.get("refusal")) and isinstance(refusal, str):
         found["refusal"] = refusal
-    if details and isinstance(details, list) and all(isinstance(detail, dict) for detail in details):
-        found["reasoning_details"] = details
     return found
 
 
@@ -488,7 +500,7 @@ def reword_side_texts(texts: Json, content: Reword, reasoning: Reword) -> Json:
 
 
 def unsigned_text_key(detail: Json) -> str | None:
-    """Where one of the `reasoning_details` has its text, unless it has none or is signed."""
+    """Where a detail has its text, unless it has none or is signed."""
     key = _DETAIL_KEYS.get(str(detail.get("type")))
     return key if key and isinstance(detail.get(key), str) and not detail.get("signature") else None
 

@@ -3,6 +3,7 @@
 An item is what Anthropic calls a block. Each protocol's module is a `Codec`.
 """
 
+import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from ..errors import CiprError
 from ..jsontext import Json, dumps, expect, loads, objects, peek, without
-from .chat_completions import REASONING_KEYS, texts_in
+from .chat_completions import DETAIL_LISTS, REASONING_KEYS, texts_in
 
 # A summary is of reasoning, but is never signed. A name is a tool's, by itself.
 TextKind = Literal["content", "reasoning", "summary", "name"]
@@ -27,6 +28,8 @@ class Codec(Protocol):
     SYSTEM: str  # a request's field for the system prompt
     HISTORY: str  # a request's field for the conversation
     OUTPUT: str  # a reply's field for its items
+    CALL_ID: str  # a result's field for the call that it answers
+    INDEX: str  # an event's field for the place of its item
 
     def headers(self, key: str) -> dict[str, str]: ...
 
@@ -44,7 +47,6 @@ class Codec(Protocol):
     # Items
     def reworded(self, item: Json, reword: Reword) -> Json: ...
     def call_in(self, item: Json) -> Json | None: ...
-    def answered_by(self, item: Json) -> object: ...
     def call_item(self, call: Json, given: Json | None = None) -> Json: ...
     def text_item(self, kind: str, text: str, token: str) -> Json: ...
     def sealed_item(self, data: str) -> Json: ...
@@ -63,7 +65,6 @@ class Codec(Protocol):
     def closing_events(self, index: int, item: Json) -> Iterator[Json]: ...
     def ending_events(self, reply: Json, last: Json) -> list[Json]: ...
     def error_event(self, body: Json) -> Json: ...
-    def placed(self, event: Json, index: int) -> Json: ...
     def numbered(self, event: Json, number: int) -> Json: ...
 
 
@@ -104,7 +105,7 @@ class Outgoing:
         if self._is_streamed and key not in self.done:
             index = self._places[key]
             self._events += self._codec.growth_events(index, item, before)
-            self._events += (self._codec.placed(event, index) for event in passing)
+            self._events += (event | {self._codec.INDEX: index} for event in passing)
             self._events += self._codec.closing_events(index, item) if is_done else ()
         if is_done:
             self.done.add(key)
@@ -160,12 +161,27 @@ def count(fields: object, *path: str) -> int:
     return fields if type(fields) is int else 0
 
 
+def message_in(text: str) -> str:
+    """The message in an error's body, wherever the server has put it, or else the body."""
+    with contextlib.suppress(CiprError):
+        match loads(text):
+            case {"error": {"metadata": {"raw": str(passed_on)}}}:  # by a gateway
+                return message_in(passed_on)
+            case (
+                {"error": {"message": str(message)}}
+                | [{"error": {"message": str(message)}}]
+                | {"error": str(message)}
+                | {"detail": str(message)}
+                | {"message": str(message)}
+            ):
+                return message
+    return text
+
+
 def error_in(body: Json) -> Json:
     """The error in a body, wherever the server has put it. It has a `message`."""
     error = body["error"] if isinstance(body.get("error"), dict) else {}
-    places = (error.get("message"), *map(body.get, ("error", "detail", "message")), body)
-    message = next(filter(None, places), "")
-    return error | {"message": message if isinstance(message, str) else dumps(message)}
+    return error | {"message": message_in(dumps(body))}
 
 
 # Chat Completions, as the other protocols are translated to it
@@ -235,23 +251,26 @@ def _one_turn(messages: Iterable[Json]) -> Json:
 
 def _packed(message: Json) -> str:
     """What a chat endpoint wants back unchanged. A client keeps it for us, as encrypted reasoning."""
-    details = peek(message.get("reasoning_details"))
+    sealed = {
+        key: message[key]
+        for key in DETAIL_LISTS
+        if any(each.get("signature") or each.get("data") for each in peek(message.get(key)))
+    }
     calls = peek(message.get("tool_calls"))
-    sealed = filled(
-        details=details if any(each.get("signature") or each.get("data") for each in details) else None,
-        calls={c["id"]: c["extra_content"] for c in calls if c.get("extra_content")} or None,  # Gemini's
-    )
+    if extras := {call["id"]: call["extra_content"] for call in calls if call.get("extra_content")}:
+        sealed["calls"] = extras  # Gemini's
     return _PACKED + dumps(sealed) if sealed else ""
 
 
 def _unpacked(turn: Json) -> Json:
     for data in turn.pop("sealed", ()):
         if not expect(data, str, "encrypted reasoning").startswith(_PACKED):
-            sealed: Json = {"details": [{"type": "reasoning.encrypted", "data": data}]}
+            sealed: Json = {"reasoning_details": [{"type": "reasoning.encrypted", "data": data}]}
         else:
             sealed = expect(loads(data.removeprefix(_PACKED)), dict, "encrypted reasoning")
-        if details := peek(sealed.get("details")):
-            turn["reasoning_details"] = [*turn.get("reasoning_details", ()), *details]
+        for key in DETAIL_LISTS:
+            if details := peek(sealed.get(key)):
+                turn[key] = [*turn.get(key, ()), *details]
         extras = expect(sealed.get("calls", {}), dict, "encrypted reasoning")
         for call in turn.get("tool_calls", ()):
             call |= filled(extra_content=extras.get(str(call.get("id"))))

@@ -33,6 +33,7 @@ from .items import (
 )
 
 ROUTE, SYSTEM, HISTORY, OUTPUT = "/responses", "instructions", "input", "output"
+CALL_ID, INDEX = "call_id", "output_index"
 
 # What the provider runs is part of the reply. Any other kind of call is run by the application.
 PROVIDER_ITEMS = (
@@ -48,7 +49,13 @@ PROVIDER_ITEMS = (
 _HINTS = ("include", "max_tool_calls", "metadata", "safety_identifier", "service_tier", "store", "truncation")
 _HINTS_ON_DELIVERY = ("background", "prompt_cache_", "stream_options")
 # What a reply repeats of its request, with the defaults. Some may name tools.
-_ECHOED: Json = {"tools": [], "tool_choice": "auto", "instructions": None, "parallel_tool_calls": True}
+_ECHOED: Json = {
+    "tools": [],
+    "tool_choice": "auto",
+    "instructions": None,
+    "parallel_tool_calls": True,
+    "previous_response_id": None,
+}
 _SETTINGS = ("max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 # By the stem of its events: the list that holds a part, its type, and the key of its text.
 _PARTS = {
@@ -402,7 +409,6 @@ def error(status: int, body: Json) -> Json:
 
 def edited(request: Json, edit: Edit) -> Json:
     """The instructions and the input, with each item edited."""
-    refuse_state(request, "background")
 
     def role(item: Json, place: str) -> str:
         match item.get("type"):
@@ -452,10 +458,6 @@ def call_in(item: Json) -> Json | None:
     if item.get("type") != "function_call":
         return None
     return chat_call(item.get("call_id"), item.get("name"), as_text(item.get("arguments", "")))
-
-
-def answered_by(item: Json) -> object:
-    return item.get("call_id")
 
 
 def call_item(call: Json, given: Json | None = None) -> Json:
@@ -615,10 +617,6 @@ def ending_events(reply: Json, last: Json) -> list[Json]:
 def error_event(body: Json) -> Json:
     """The reference has the error's fields in the event, but the official client looks for `error`."""
     return {"type": "error"} | {key: body["error"][key] for key in ("code", "message", "param")} | body
-
-
-def placed(event: Json, index: int) -> Json:
-    return event | {"output_index": index}
 
 
 def numbered(event: Json, number: int) -> Json:

@@ -191,11 +191,20 @@ def test_any_other_refusal_is_an_error_that_changes_no_later_request(run, messag
     assert (len(requests), requests[-1]["body"]["temperature"], summary.health.workarounds) == (asked, 0, {})
 
 
-def test_a_prompt_beyond_the_context_is_told_from_a_failing_endpoint(run, tmp_path):
+@pytest.mark.parametrize(
+    ("api", "reply"),
+    [
+        ("chat", None),
+        ("chat", completion("I will", finish_reason="model_length")),
+        ("messages", RIGHT["messages"] | {"stop_reason": "model_context_window_exceeded"}),
+    ],
+)
+def test_a_full_context_is_told_from_a_failing_endpoint_and_from_the_limit(run, tmp_path, api, reply):
     def script(body, handler):
-        return RIGHT["chat"] if "Request" in str(body) else refuse(handler, "prompt is too long: 9 > 8")
+        return RIGHT[api] if "Request" in str(body) else reply or refuse(handler, "prompt is too long: 9 > 8")
 
-    run(script)
+    summary, requests = run(script, api=api, retries=1)
+    assert (len(requests), summary.health.cut_off) == (2, 0)
     outputs = [
         json.loads(each)["output"] for each in (tmp_path / "run/outputs.jsonl").read_text().splitlines()
     ]

@@ -41,6 +41,13 @@ LAYOUTS = {
     "input": {"input": MESSAGES[:-1], "output": MESSAGES[-1], "tools": TOOLS},
     "data": {"data": MESSAGES, "tools": TOOLS},
     "types": {"turns": spoken("type"), "tools": TOOLS},
+    "swe-agent": {
+        "trajectory": [
+            {"role": "system", "text": None, "system_prompt": SYSTEM},
+            *spoken(text_key="text", assistant="ai")[1:],
+        ],
+        "tools": TOOLS,
+    },
     "apart": {"turns": MESSAGES[1:-1], "system_prompt": SYSTEM, "final": MESSAGES[-1], "tools": TOOLS},
 }
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import official
-from apis import APIS, MESSAGES, RESPONSES, cut, events_in, run_agent, send_events
+from apis import APIS, MESSAGES, RESPONSES, cut, events_in, run_agent
 from cipr.core import NOTATIONS, read_sample
 from cipr.core.errors import CiprError
 from cipr.core.protocols import CODECS
@@ -26,8 +26,9 @@ from cipr.serving.response import StreamFailure
 from cipr.serving.settings import Prompting
 from cipr.serving.translated import TranslatedRequest, TranslatedResponse
 from cipr.transforms import Canonicalize
-from helpers import TIMER, WEATHER, assistant, call, user
+from helpers import TIMER, WEATHER, assistant, call, tool, user
 from helpers import reply as turn_of
+from helpers import text as text_schema
 from scripted import chunk, completion
 
 TOOLS, HI = [WEATHER, TIMER], [user("Hi")]
@@ -83,7 +84,7 @@ def playing(turn):
         reply = swapped(model_reply(api, body, **turn(body)), {'c1"': f'c{handler.number}"'})  # new ids
         if not body.get("stream"):
             return reply
-        return send_events(handler, api.events(reply, 5)) if api else handler.stream(chat_chunks(reply, 5))
+        return handler.stream(api.events(reply, 5) if api else chat_chunks(reply, 5))
 
     return script
 
@@ -306,7 +307,7 @@ def test_only_labels_change_and_sealed_reasoning_not_even_that(api):
     asked = {"type": "text" if api is MESSAGES else "input_text", "text": "Use set_timer."} | MARK
     results = [api.result("See set_timer.") | MARK, api.result([asked, image], "c3")]
     history = [user([asked, image]), *api.turn(real, results)]
-    request = api.request(history, TOOLS, tool_choice=api.choice("set_timer"), own={"a": 10**30})
+    request = api.request(history, TOOLS, tool_choice=api.choice("set_timer"), own={"a": 10**30}, store=False)
     request[api.system] = [asked] if api is MESSAGES else "Use set_timer."
     request["tools"] = [*provided, request["tools"][0], request["tools"][1] | MARK]
     sent, answer = through(api, request)
@@ -361,7 +362,7 @@ def test_namespaces_keep_their_tools_apart():
 
     made = RESPONSES.call("get_weather", {"city": "Oslo"}) | {"namespace": "b"}
     tool = RESPONSES.tool(WEATHER)
-    request = RESPONSES.request([*HI, made], []) | {"tools": spaces(tool, tool)}
+    request = RESPONSES.request([*HI, made], [], store=False) | {"tools": spaces(tool, tool)}
     sent, answer = through(RESPONSES, request, prompting=Prompting(Canonicalize(), None, None))
     assert sent["tools"] == spaces(tool | {"name": "function_01"}, tool | {"name": "function_02"})
     assert sent["input"][1] == made | {"name": "function_02"}
@@ -419,6 +420,33 @@ def test_labels_are_restored_beside_the_items_too():
         assert back["stop_details"]["explanation"] == "Not get_weather."
 
 
+def test_citations_point_at_the_same_words_in_real_names(serve):
+    def spans(text):
+        start = text.index("rain")
+        return {"start_index": start, "end_index": start + 4, "title": "T", "url": "u"}
+
+    def citations(text):
+        file = {"type": "file_citation", "file_id": "f", "filename": "f", "index": len(text)}
+        return [{"type": "url_citation"} | spans(text), file]
+
+    said, real = "function_02 says rain, function_01 too.", "set_timer says rain, get_weather too."
+    reply = RESPONSES.reply([RESPONSES.text(said)])
+    reply["output"][0]["content"][0]["annotations"] = citations(said)
+    _, answer = through(RESPONSES, RESPONSES.request(HI, TOOLS))
+    events = answer(RESPONSES.events(reply))
+    assert [event["annotation"] for event in events if "annotation" in event] == citations(real)
+    for back in (answer(reply), RESPONSES.assembled(events)):
+        assert back["output"][0]["content"][0]["annotations"] == citations(real)
+
+    served, reply = serve(), completion(said)
+    cited = reply["choices"][0]["message"]["annotations"] = [
+        {"type": "url_citation", "url_citation": spans(said)}
+    ]
+    served.reply_with(reply, [chunk(role="assistant", content=said), chunk(annotations=cited), chunk("stop")])
+    for stream in (False, True):
+        assert served.choices(stream)[0].message.annotations[0].url_citation.to_dict() == spans(real)
+
+
 def test_the_list_of_models_can_be_paged(serve):
     def page(_, handler):
         name = "b" if "after_id=a" in handler.path or handler.number > 2 else "a"
@@ -460,11 +488,7 @@ def test_text_flows_before_the_rest_is_written(serve, api, upstream_api):
         reply = model_reply(
             upstream := api if upstream_api == "same" else None, body, text="Use function_01, function_02"
         )
-        return (
-            send_events(handler, paused(api.events(reply, 21)))
-            if upstream
-            else handler.stream(paused(chat_chunks(reply, 21)))
-        )
+        return handler.stream(paused(api.events(reply, 21) if upstream else chat_chunks(reply, 21)))
 
     with serve(script, upstream_api=upstream_api).http.stream(
         "POST", api.route, json=api.request(HI, TOOLS, stream=True)
@@ -640,6 +664,26 @@ def test_what_a_chat_endpoint_has_signed_comes_back_to_it(api):
 
 
 @each_api
+@pytest.mark.parametrize("last", ["", "Use function_01."])
+def test_litellms_thinking_blocks_come_back_to_it(api, last):
+    """Its last piece has the signature, and in newer versions the whole text again."""
+    reply = model_reply(None, {}, "Use function_01.", calls=[("function_01", {"arg_01": "Oslo"})])
+    redacted = {"type": "redacted_thinking", "data": "ZA"}
+    blocks = reply["choices"][0]["message"]["thinking_blocks"] = [
+        MESSAGES.thought("Use function_01.", "c2ln"),
+        redacted,
+    ]
+    pieces = [*map(MESSAGES.thought, cut("Use function_01.", 7)), MESSAGES.thought(last, "c2ln"), redacted]
+    _, answer = through(api, api.request(HI, TOOLS), "chat")
+    events = answer([*(chunk(thinking_blocks=[piece]) for piece in pieces), *chat_chunks(reply)])
+    for back in (answer(reply), api.assembled(events)):
+        history = [*HI, *api.turn(back[api.output], [api.result("sunny")])]
+        assert (
+            through(api, api.request(history, TOOLS), "chat")[0]["messages"][1]["thinking_blocks"] == blocks
+        )
+
+
+@each_api
 def test_a_reply_that_was_cut_off_says_so(api):
     reply = completion(
         "", [("function_01", '{"arg_01": "O')], "length", usage={"prompt_tokens": 9, "completion_tokens": 2}
@@ -712,6 +756,9 @@ REFUSED = [
     (RESPONSES, "chat", {"tools": [{"type": "web_search"}]}, "tools[0], of the type web_search, cannot be"),
     (RESPONSES, "chat", {"truncation": "auto"}, "`truncation: auto` cannot be"),
     (RESPONSES, "chat", {"top_logprobs": 2}, "logprobs cannot be"),
+    (RESPONSES, "same", {"conversation": "conv_1"}, "`conversation` needs state"),
+    (RESPONSES, "same", {"previous_response_id": "resp_1_cipr_eJyL"}, "is cut short or damaged"),
+    (MESSAGES, "same", {"thread": {"type": "continue"}}, "`thread` needs state"),
     (RESPONSES, "same", {"background": True}, "`background` needs state"),
     (RESPONSES, "same", {"tools": [{"type": "tool_search"}]}, "offer every tool at once"),
     (RESPONSES, "same", {"tools": [{"type": "custom", "name": "x"}]}, "declare it as a function"),
@@ -757,6 +804,39 @@ def test_state_may_be_left_with_an_upstream_that_keeps_it():
     assert (sent["previous_response_id"], sent["input"]) == ("resp_1", [RESPONSES.result("See function_02.")])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_label_keeps_its_meaning_while_the_upstream_keeps_the_conversation(serve_labelled, stream):
+    def script(body, handler):
+        calls = [(tool["name"], {"arg_01": "x"}) for tool in body.get("tools", ())[:1]]
+        reply = model_reply(RESPONSES, body, text="function_01 (arg_01), function_02", calls=calls)
+        reply |= {"id": f"resp_{handler.number}", "previous_response_id": body.get("previous_response_id")}
+        return handler.stream(RESPONSES.events(reply, 5)) if stream else reply
+
+    served, previous, answers = serve_labelled(script), None, []
+    news = tool("get_news", topic=text_schema("Not for set_timer."))
+    for tools in (TOOLS, [news, TIMER], [], [TIMER, news, WEATHER]):
+        request = RESPONSES.request("Like get_weather.", tools, previous_response_id=previous, stream=stream)
+        response = served.http.post("/responses", json=request)
+        reply = RESPONSES.assembled(events_in(response.text)) if stream else response.json()
+        assert (reply["previous_response_id"], "function_0" in str(reply["output"])) == (previous, False)
+        previous = reply["id"]
+        answers.append(RESPONSES.said(reply)[1:])
+
+    assert [body.get("previous_response_id") for body in served.sent] == [None, "resp_1", "resp_2", "resp_3"]
+    assert {body["input"] for body in served.sent} == {"Like function_01."}
+    numbers = [[int(tool["name"][-2:]) for tool in body.get("tools", ())] for body in served.sent]
+    assert numbers == [[1, 2], [3, 2], [], [2, 3, 1]]
+    assert all("Not for function_02." in str(served.sent[n]["tools"]) for n in (1, 3))
+    assert [calls for _, calls in answers] == [
+        [("get_weather", {"city": "x"})],
+        [("get_news", {"topic": "x"})],
+        [],
+        [("set_timer", {"minutes": "x"})],
+    ]
+    assert answers[0][0] == "get_weather (city), set_timer"
+    assert answers[2][0].startswith("get_weather (") and answers[2][0].endswith("set_timer")
+
+
 @each_upstream
 @each_api
 def test_errors_come_in_the_clients_shape_and_names(serve, api, upstream_api, monkeypatch):
@@ -783,7 +863,7 @@ def test_errors_come_in_the_clients_shape_and_names(serve, api, upstream_api, mo
     failure = {"type": "error", "error": {"type": "overloaded_error", "message": said}}
     with api.client(served.url) as client:
         for events, cause in (([*begun, failure], r"get_weather with \[key]"), (begun, "it broke off")):
-            served.upstream.script = lambda _, handler, events=events: send_events(handler, events)
+            served.upstream.script = lambda _, handler, events=events: handler.stream(events)
             with pytest.raises((openai.APIError, anthropic.APIError), match=cause):
                 api.ask(client, request, stream=True)
 
