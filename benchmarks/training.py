@@ -32,6 +32,7 @@ from cipr.trainer.plan import Setup, prepare
 Row = dict[str, str]
 
 _MOST_ERROR = {"loss": 0.01, "gradient": 0.15}  # a leak between branches moves the gradient by more
+_SMALL_GPU = 24 * 2**30
 
 
 def bf16_errors(recipe: Recipe, response_tokens: int) -> dict[str, float]:
@@ -110,12 +111,31 @@ def timed(recipe: Recipe, peak_flops: float) -> Iterator[Row]:
             "ratio": f"{seconds / ours:.2f}",
             "tokens/s": f"{tokens / seconds:,.0f}",
             "MFU": f"{flops / seconds / peak_flops:.1%}",
-            "peak GiB": f"{torch.cuda.max_memory_allocated() / 2**30:.1f}"
-            if torch.cuda.is_available()
-            else "",
+            "peak GiB": _peak(),
         }
         click.echo(row, err=True)  # in case a later one fails
         yield row
+
+
+def peaks(recipe: Recipe) -> Iterator[Row]:
+    """On this GPU, and on as much of it as a smaller one has."""
+    total = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else 0
+    for size in (total, _SMALL_GPU) if total > _SMALL_GPU else (total,):
+        _free_memory()
+        taken = torch.empty(total - size, dtype=torch.uint8, device=Distributed().device)
+        setup = prepare(recipe, Distributed())
+        contenders.ours(setup)
+        yield {
+            "GPU GiB": f"{size / 2**30:.0f}",
+            "trains": "LoRA" if setup.plan.lora_rank else "all weights",
+            "longest turn": f"{max(setup.training.stats.lengths):,}",
+            "peak GiB": _peak(len(taken)),
+            "the dry run says": setup.memory,
+        }
+
+
+def _peak(less: int = 0) -> str:
+    return f"{(torch.cuda.max_memory_allocated() - less) / 2**30:.1f}" if torch.cuda.is_available() else ""
 
 
 def _free_memory() -> None:
@@ -168,6 +188,10 @@ def main(size: str, models: list[str], batch_size: int | None, peak_tflops: int)
             )
             title = "A ratio is a line's time over that of the unindented line above it."
             click.echo(Table.of(title, list(timed(recipe, peak_tflops * 1e12))))
+            if name == shapes.SHAPES[0]:
+                long = shapes.long_pair(folder / "long", 100 if tiny else 7720)
+                plain = Recipe(data=str(long.folder), model=model, hold_out=0, max_steps=2)
+                click.echo(Table.of("Memory, with no flags", list(peaks(plain))))
             shutil.rmtree(folder / "model", ignore_errors=True)
     if failed:
         raise click.ClickException(f"bf16 is too far from the plain formula in {' and '.join(failed)}")

@@ -21,7 +21,7 @@ def free_memory(distributed: Distributed) -> int | None:
 
 
 class Memory:
-    """An estimate in bytes, for a recipe with nothing left open. `benchmarks/simulated.py` checks it."""
+    """An estimate in bytes, for a recipe with nothing left open. `make gpu` checks it."""
 
     def __init__(self, recipe: Recipe, size: ModelSize, distributed: Distributed) -> None:
         self._size, self._free = size, free_memory(distributed)

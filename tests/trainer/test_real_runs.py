@@ -19,6 +19,8 @@ from click.testing import CliRunner
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 import forked
@@ -26,17 +28,18 @@ import hub_stub
 import tiny
 from cipr.core import CiprError
 from cipr.pipeline import build
-from cipr.trainer import Policy, Recipe, cli, train
+from cipr.policy.engine import LocalEngine
+from cipr.trainer import Policy, Recipe, Sampling, cli, train
 from cipr.trainer.data import Pairs
 from cipr.trainer.learner import Learner
 from cipr.trainer.loader import mapped_ahead
 from cipr.trainer.recipe import load_recipe
 from helpers import DEMO, ROOT, build_records, contents, read_jsonl, record
-from simulated import Allocations
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 needs_two_gpus = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 @pytest.fixture(scope="module")
@@ -437,6 +440,15 @@ def test_pairs_are_memory_mapped(tmp_path):
     assert pa.total_allocated_bytes() - before < 10_000 < 1_000_000 < dataset.table("twins", "train").nbytes
 
 
+class Allocations(TorchDispatchMode):
+    largest = 0  # elements in one tensor, in the backward pass too
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.largest = max([self.largest, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
+        return result
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
 def test_a_long_pair_builds_nothing_quadratic_and_no_logits_for_its_prompt(tmp_path, architecture):
     tiny.model(architecture, max_position_embeddings=9999).save_pretrained(tiny.save(tmp_path / "model"))
@@ -476,7 +488,7 @@ def test_a_recipe_extends_another_with_its_own_paths(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 @pytest.mark.parametrize("sampler", ["batched", "continuous"])
 def test_grpo_on_cuda(toy, tmp_path, sampler):
     train(Recipe(**toy, out=str(tmp_path), sampler=sampler, reference_weight=0.1))
@@ -484,3 +496,35 @@ def test_grpo_on_cuda(toy, tmp_path, sampler):
     assert min(line["rescoring_kl"], line["rollout_kl"]) > 0
     assert Policy.load(tmp_path).model.dtype == torch.float32
     assert json.loads((tmp_path / "cipr.json").read_text())["steps"] == 2
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_gpu_that_fills_up_gives_the_same_update_in_smaller_passes(sft, tmp_path, capsys):
+    tiny.model(intermediate_size=2**14).save_pretrained(tiny.save(tmp_path / "model"))
+    settings = sft | {"model": str(tmp_path / "model"), "batch_size": 8, "precision": "fp32"}
+    torch.cuda.reset_peak_memory_stats()
+    train(Recipe(**settings, out=str(tmp_path / "whole")))
+    torch.cuda.empty_cache()
+    half = torch.cuda.max_memory_allocated() / 2
+    torch.cuda.set_per_process_memory_fraction(half / torch.cuda.mem_get_info()[1])
+    try:
+        train(Recipe(**settings, out=str(tmp_path / "parts")))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "ran out of memory" in capsys.readouterr().err
+    assert_same_run(tmp_path / "whole", tmp_path / "parts", settings["model"])
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_sampling_does_not_wait_for_the_gpu_at_each_token():
+    policy = Policy(tiny.model().cuda(), tiny.tokenizer())
+    policy.stop_tokens = [-1]
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            LocalEngine(policy).generate([((10, 11, 12), 0), ((10, 13), 1)], Sampling(4, 128, 1, 10**6))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) < 32
