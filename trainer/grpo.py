@@ -52,13 +52,8 @@ class Grpo:
         engine: Engine,
         log: Callable[[Json], None],
     ) -> None:
-        self.learner, self.divergence, self.reward, self.engine, self.log = (
-            learner,
-            divergence,
-            reward,
-            engine,
-            log,
-        )
+        self.learner, self.engine, self.log = learner, engine, log
+        self.divergence, self.reward = divergence, reward
         self.recipe, self.policy, self.distributed = learner.recipe, learner.policy, learner.distributed
         self.rescores = self.recipe.method == "cipr" and self.recipe.rescoring > 0
         self.compares = self.recipe.method == "cipr" and self.recipe.rollout_weight > 0
@@ -142,7 +137,7 @@ class Grpo:
 
     def _log_probs(self, policy: Policy, groups: list[Group]) -> Iterator[tuple[Group, Tensor]]:
         requests = [ScoreRequest(group.sample, group.responses) for group in groups]
-        batches = micro_batches(requests, self.learner.micro_batch_tokens)
+        batches = micro_batches(requests, self.learner.memory.tokens)
         scored = chain.from_iterable(policy.score(batch, self.recipe.temperature) for batch in batches)
         return zip(groups, (torch.cat([each.log_probs for each in scores]) for scores in scored), strict=True)
 

@@ -109,10 +109,6 @@ class Learner:
         logger.info(f"Training {trained:,} parameters on {device} in {recipe.precision}{spread}.")
         logger.info(f"Readout: {self.policy.choose_pass}.")
 
-    @property
-    def micro_batch_tokens(self) -> int:
-        return self.memory.tokens
-
     def accumulate(self, minibatch: Minibatch) -> Metrics:
         """Compute the gradient, clipped. The metrics are those of all processes."""
         while (totals := self._sum_passes(minibatch)) is None:
@@ -126,7 +122,7 @@ class Learner:
     def _sum_passes(self, minibatch: Minibatch) -> Metrics | None:
         """None if memory ran out, and smaller passes are worth a try."""
         totals = Counter({"loss": 0.0} | minibatch.metrics)
-        for items in self.distributed.in_step(micro_batches(minibatch.items, self.micro_batch_tokens)):
+        for items in self.distributed.in_step(micro_batches(minibatch.items, self.memory.tokens)):
             packed = PackedBatch(items or [])
             tokens, trees = len(packed.tree), len(packed.tree.children(ROOT))
             self._recompute(self.memory.recomputed(tokens))
@@ -151,7 +147,7 @@ class Learner:
 
     def _backward(self, packed: PackedBatch, loss_of: Callable[[Logits], tuple[Tensor, Metrics]]) -> Metrics:
         """With an empty batch, this process only keeps in step with the others."""
-        policy, distributed, budget = self.policy, self.distributed, self.micro_batch_tokens
+        policy, distributed, budget = self.policy, self.distributed, self.memory.tokens
         by_rows = policy.choose_pass.repeats_past(packed.tree, budget)
         by_rows = any(distributed.all_gather(by_rows)) if distributed.is_fsdp else by_rows
         if packed.tree and not by_rows:

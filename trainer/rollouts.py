@@ -34,12 +34,6 @@ class Rollout:
     thinking: bool
 
     @classmethod
-    def read(cls, policy: Policy, sample: Sample, turn: int, tokens: Tokens) -> "Rollout":
-        """From bare tokens, which were cut off unless the last one ends a turn."""
-        has_ended = bool(tokens) and tokens[-1] in policy.stop_tokens
-        return cls.of(policy, sample, turn, Completion(tokens, "stop" if has_ended else "length"))
-
-    @classmethod
     def of(cls, policy: Policy, sample: Sample, turn: int, completion: Completion) -> "Rollout":
         cut_off = completion.finish_reason == "length"
         text = policy.tokenizer.decode(list(completion.content), clean_up_tokenization_spaces=False)

@@ -4,6 +4,7 @@ import pytest
 
 import tiny
 from cipr.core import NOTATIONS, CiprError
+from cipr.policy.engine import Completion
 from cipr.trainer import Policy, Rollout
 from cipr.trainer.rewards import grader, load_reward, toolrl
 from helpers import assistant, call, pair_of, reply, sample, user
@@ -16,7 +17,7 @@ def rollout(text, reference, notation="toolrl", ends=True):
     policy = POLICIES[notation]
     tokens = (*policy.tokenizer.encode(text), *policy.stop_tokens[:ends])
     source = sample(messages=[user("Go."), reference]) if isinstance(reference, dict) else reference
-    return Rollout.read(policy, source, 0, tokens)
+    return Rollout.of(policy, source, 0, Completion(tokens, "stop" if ends else "length"))
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
@@ -58,7 +59,7 @@ def test_a_gold_earns_the_most_even_if_it_breaks_its_schema(template, notation):
         messages=[user("Go."), assistant(call("set_timer", minutes="5"), reasoning_content="So.")]
     )
     (turn,) = policy.encoder.encode(source, decisions=False)
-    assert toolrl(Rollout.read(policy, source, 0, turn.completion)) == 4
+    assert toolrl(Rollout.of(policy, source, 0, Completion(turn.completion, "stop"))) == 4
 
 
 def test_a_reply_that_is_cut_off_loses_the_format_point():
