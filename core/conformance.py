@@ -7,7 +7,7 @@ a small part of the cost of full validation.
 from typing import Any
 
 from .jsontext import Json
-from .schema import type_names
+from .schema import TYPE_OF, type_names
 
 UNDECLARED = "an undeclared argument"
 MISSING = "a required argument missing"
@@ -16,15 +16,6 @@ NOT_IN_ENUM = "a value outside its enum"
 
 _COMBINING = frozenset({"allOf", "anyOf", "oneOf"})
 _OPENING = ("additionalProperties", "patternProperties", *_COMBINING)
-_TYPES: dict[type, tuple[str, ...]] = {
-    dict: ("object",),
-    list: ("array",),
-    str: ("string",),
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    type(None): ("null",),
-}
 
 
 def violations(value: Any, schema: Any) -> set[str]:
@@ -32,7 +23,7 @@ def violations(value: Any, schema: Any) -> set[str]:
         return set()
     found = set()
     kind = schema.get("type")
-    if kind is not None and kind not in _TYPES[type(value)] and not _has_type(value, type_names(schema)):
+    if kind is not None and kind != TYPE_OF[type(value)] and not _has_type(value, type_names(schema)):
         found.add(WRONG_TYPE)
     if "enum" in schema and not _is_member(value, schema["enum"]):
         found.add(NOT_IN_ENUM)
@@ -63,8 +54,8 @@ def _object_violations(value: Json, schema: Json) -> set[str]:
 
 
 def _has_type(value: Any, allowed: list[str]) -> bool:
-    names = _TYPES[int if isinstance(value, float) and value.is_integer() else type(value)]
-    return any(name in names for name in allowed)
+    name = "integer" if isinstance(value, float) and value.is_integer() else TYPE_OF[type(value)]
+    return name in allowed or (name == "integer" and "number" in allowed)
 
 
 def _is_member(value: Any, members: list[Any]) -> bool:

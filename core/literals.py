@@ -11,9 +11,9 @@ from .jsontext import MAX_DEPTH, TOO_DEEP, check_depth, dumps, loads, loads_at
 
 # A syntax tree takes some hundred times the memory of its source.
 _MAX_CHARACTERS = 2**20
-_STRING = r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+\""""
-_TOKEN = re.compile(_STRING + r"""|[\[\](){}'"]""", re.DOTALL)
-_SCALAR = re.compile(rf"{_STRING}|[\w.-]+", re.DOTALL)
+STRING = r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+\""""
+_TOKEN = re.compile(STRING + r"""|[\[\](){}'"]""", re.DOTALL)
+_SCALAR = re.compile(rf"{STRING}|[\w.-]+", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 

@@ -7,7 +7,6 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
-from urllib.parse import unquote
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -25,7 +24,7 @@ from .jsontext import (
     wrong_kind,
 )
 from .records import ArgumentPath
-from .schema import from_pointer, rewrite, to_pointer, walk
+from .schema import pointed_at, rewrite, to_pointer, walk
 from .sharing import CURRENT_POOL
 
 _SPELLINGS = {
@@ -303,15 +302,7 @@ class _Inliner:
         return schema | {"$defs": definitions} if definitions else schema
 
     def _target(self, ref: str) -> Json:
-        node: Any = self._root
-        try:
-            if ref[1:2] in ("", "/"):
-                for key in from_pointer(unquote(ref[1:])):
-                    node = node[int(key)] if isinstance(node, list) else node[key]
-            else:
-                node = self._anchors.get(ref[1:])
-        except (LookupError, TypeError, ValueError):
-            node = None
+        node = pointed_at(self._root, ref) if ref[1:2] in ("", "/") else self._anchors.get(ref[1:])
         if isinstance(node, bool):
             return {} if node else {"not": {}}
         if not isinstance(node, dict):

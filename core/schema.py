@@ -6,6 +6,7 @@ Keywords are told from argument names by where they stand, so arguments may be c
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from .errors import CiprError
 from .jsontext import Json
@@ -34,6 +35,15 @@ _VALUES = frozenset({"default", "example", "examples"})
 _NAMING = _NAME_LISTS | _NAME_MAPS | _VALUES
 
 _NESTED = (dict, list)
+TYPE_OF: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 
 Visitor = Callable[[Json, ArgumentPath | None], Json]
 
@@ -177,6 +187,16 @@ def to_pointer(path: ArgumentPath) -> str:
 
 def from_pointer(pointer: str) -> ArgumentPath:
     return tuple(key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:])
+
+
+def pointed_at(root: Any, ref: str) -> Any:
+    """What a reference such as `#/$defs/a` leads to, or None."""
+    try:
+        for key in from_pointer(unquote(ref[1:])):
+            root = root[int(key) if isinstance(root, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return root
 
 
 class ArgumentRenaming:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -50,36 +51,18 @@ def main() -> None:
 @option("--dry-run", is_flag=True, help="Show a few pairs and the expected counts, and keep nothing.")
 @json_option
 def build(
-    manifest: Path,
-    out: str | None,
-    workers: int | None,
-    engine: str,
-    address: str | None,
-    limit: int | None,
-    reuse: bool | None,
-    overwrite: bool,
-    dry_run: bool,
-    as_json: bool,
+    manifest: Path, out: str | None, workers: int | None, dry_run: bool, as_json: bool, **options: Any
 ) -> None:
     """Build the dataset that MANIFEST describes."""
     from . import builder
     from .summary import summary
 
     if dry_run and not as_json:
-        _dry_run(manifest, limit)
+        _dry_run(manifest, options["limit"])
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory() if dry_run else nullcontext(out) as folder:
-        dataset = builder.build(
-            manifest,
-            folder,
-            workers=workers or cores,
-            limit=limit,
-            engine=engine,
-            address=address,
-            reuse=reuse,
-            overwrite=overwrite,
-        )
+        dataset = builder.build(manifest, folder, workers=workers or cores, **options)
     print_result(dataset.info, as_json, "\n".join(summary(dataset.info, f"Wrote {dataset}:")))
 
 
@@ -165,7 +148,7 @@ def show(
     from .store import Dataset
 
     dataset = Dataset(folder)
-    name = perturbation or next(iter(dataset.info.configs))
+    name = perturbation or dataset.info.first_config
     rows = (
         row for part in ([split] if split else dataset.config(name).rows) for row in dataset.rows(name, part)
     )
@@ -204,7 +187,7 @@ def validate(folder: str, as_json: bool) -> None:
 @click.argument("sql")
 @option(
     "--limit",
-    type=click.IntRange(min=1),
+    type=_POSITIVE,
     metavar="N",
     help=f"Only the first N rows. Default: {_ROWS_SHOWN}, or all with --json.",
 )
@@ -247,7 +230,7 @@ def report(
         raise CiprError(f"--out should name an .html file, not {out}")
     if out.exists() and not is_report(out.read_bytes()):
         raise CiprError(f"{out} is not a dataset's report: remove it, or choose another name with --out")
-    found = profile(dataset, perturbation or next(iter(dataset.info.configs)), list(map(Dataset, against)))
+    found = profile(dataset, perturbation or dataset.info.first_config, list(map(Dataset, against)))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(out, report_page(dataset, found).encode())
     print_result(found, as_json, f"Wrote {out}")
@@ -257,7 +240,6 @@ def report(
 @_folder_argument
 @option(
     "--to",
-    "target",
     type=click.Choice(["bfcl", "openai", "sharegpt", "trl", "verl"]),
     required=True,
     help="The format.",
@@ -282,25 +264,19 @@ def report(
 @json_option
 def export(
     folder: str,
-    target: str,
+    to: str,
     out: Path | None,
-    side: str,
-    perturbation: str | None,
-    split: str | None,
     notation: str | None,
     train_on_history: bool,
     as_json: bool,
+    **chosen: Any,
 ) -> None:
     """Write the samples in another tool's format."""
-    from .export import Selection, export, make_target
+    from .export.run import export, make_exporter
     from .store import Dataset
 
-    dataset = Dataset(folder)
-    name = perturbation or next(iter(dataset.info.configs))
-    selection = Selection(name, [split] if split else list(dataset.config(name).rows), side)
-    writer = make_target(target, notation, train_on_history)
-    outcome = export(dataset, selection, writer, out or _beside(folder, target))
-    print_result(outcome, as_json)
+    exporter = make_exporter(to, notation, train_on_history)
+    print_result(export(Dataset(folder), exporter, out or _beside(folder, to), **chosen), as_json)
 
 
 def _beside(folder: str, suffix: str) -> Path:
@@ -310,7 +286,7 @@ def _beside(folder: str, suffix: str) -> Path:
 
 
 @main.command(cls=Command)
-@click.argument("folder", metavar="DIR")
+@_folder_argument
 @click.argument("repo")
 @option("--public", is_flag=True, help="Let anyone read it. The scan for keys then covers personal data too.")
 @option("--revision", metavar="BRANCH", help="The branch, made if it is new. Default: main.")
@@ -322,26 +298,9 @@ def _beside(folder: str, suffix: str) -> Path:
 )
 @option("--dry-run", is_flag=True, help="Check it, show the card and the files, and send nothing.")
 @json_option
-def publish(
-    folder: str,
-    repo: str,
-    public: bool,
-    revision: str | None,
-    allow_sensitive: bool,
-    overwrite: bool,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
+def publish(as_json: bool, **options: Any) -> None:
     """Validate a dataset, and commit it to REPO (owner/name) on the Hugging Face Hub."""
     from .export import hub
 
-    outcome = hub.publish(
-        folder,
-        repo,
-        revision,
-        public=public,
-        allow_sensitive=allow_sensitive,
-        overwrite=overwrite,
-        dry_run=dry_run,
-    )
+    outcome = hub.publish(**options)
     print_result(outcome, as_json, hub.summary(outcome))

@@ -105,9 +105,7 @@ class Manifest:
     output: str | None
     resolved: Json  # a manifest that says the same, with every default written out
     code: dict[str, str]  # the text of the user's files, as they were loaded
-    spooled: dict[str, Path] = field(
-        default_factory=dict
-    )  # the folders of paths that stand for data in memory
+    spooled: dict[str, Path] = field(default_factory=dict)  # folders, by the paths of data in memory
 
     def folder_of(self, path: str) -> Path:
         return self.spooled.get(path, self.folder)

@@ -147,6 +147,11 @@ class BuildInfo(Struct, frozen=True, kw_only=True):
     keys: Keys | None = None
     card: str | None = None  # its hash as it was written, by which an edit is known. From version 2.
 
+    @property
+    def first_config(self) -> str:
+        """The one that is read where none is named. Every config has every sample."""
+        return next(iter(self.configs))
+
     def recorded_manifest(self) -> RecordedManifest:
         try:
             return msgspec.convert(self.manifest, RecordedManifest)
@@ -206,7 +211,7 @@ class Dataset:
 
     def to_arrow(self, perturbation: str | None = None, split: str | None = None) -> pa.Table:
         """By default the first perturbation, and the split `train` or else the only one."""
-        perturbation = perturbation or next(iter(self.info.configs))
+        perturbation = perturbation or self.info.first_config
         splits = self.config(perturbation).rows
         return self.table(perturbation, split or (min(splits) if len(splits) == 1 else "train"))
 

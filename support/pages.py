@@ -62,6 +62,12 @@ def message_text(message: Message) -> str:
     return "\n".join(filter(None, (message.content, *calls)))
 
 
+def turn_text(message: Message) -> str:
+    """With its reasoning, and a word for a reference that is empty."""
+    thought = f"(thinks) {message.reasoning}\n" if message.reasoning else ""
+    return thought + (message_text(message) or ("(no call)" if message.is_reference else ""))
+
+
 def _shortened(text: str) -> str:
     hidden = len(text) - _LONGEST_TEXT
     return f"{text[:_LONGEST_TEXT]} … ({hidden:,} more characters)" if hidden > 0 else text

@@ -9,15 +9,14 @@ from typing import Any
 
 from ..errors import CiprError
 from ..jsontext import Json
-from ..literals import python_value
+from ..literals import STRING, python_value
 from ..records import Call, Tool
 from .base import Notation, after, skip_space, write_arguments
 
 _BARE = r"[\w.\-]+"
-_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_NAME = re.compile(rf"{_BARE}|{_STRING}")
-_OPENING = re.compile(rf"(?m)^[ \t]*(\[)\s*(?:{_BARE}|{_STRING})\(")
-_LEXEME = re.compile(rf"{_STRING}|[^'\"]", re.DOTALL)
+_NAME = re.compile(rf"{_BARE}|{STRING}")
+_OPENING = re.compile(rf"(?m)^[ \t]*(\[)\s*(?:{_BARE}|{STRING})\(")
+_LEXEME = re.compile(rf"{STRING}|[^'\"]", re.DOTALL)
 
 
 class Pythonic(Notation):

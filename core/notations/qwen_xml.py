@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import CiprError
 from ..jsontext import Json, loads, spaced
 from ..records import Call, Tool
-from ..schema import type_names, walk
+from ..schema import TYPE_OF, type_names, walk
 from .base import Notation, after, write_arguments
 
 _FUNCTION = re.compile(r"\s*<function=([^\n]*?)>(?=\s*<(?:parameter=|/function>))")
@@ -16,15 +16,6 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _CONSTANTS = {"True": True, "False": False, "None": None}
-_TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
 
 
 class QwenXml(Notation):
@@ -69,7 +60,7 @@ def _types(schema: Any) -> set[str]:
     if not isinstance(schema, dict):
         return set()
     listed = [schema["const"]] if "const" in schema else schema.get("enum", ())
-    types = {*type_names(schema), *(_TYPES[type(value)] for value in listed)}
+    types = {*type_names(schema), *(TYPE_OF[type(value)] for value in listed)}
     if schema.get("nullable") is True:
         types.add("null")
     branches = (branch for keyword in ("anyOf", "oneOf", "allOf") for branch in schema.get(keyword, ()))
@@ -82,6 +73,6 @@ def _value(text: str, types: set[str]) -> Any:
         value = _CONSTANTS[text] if text in _CONSTANTS else loads(text)
     except CiprError:
         return text
-    kind = _TYPES[type(value)]
+    kind = TYPE_OF[type(value)]
     is_allowed = kind in types or (kind == "integer" and "number" in types)
     return value if kind != "string" and (is_allowed or "string" not in types) else text

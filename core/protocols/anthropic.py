@@ -14,7 +14,7 @@ from .chat_completions import is_assistant, is_cut_off, is_object, role_of, with
 from .items import (
     Edit,
     Incoming,
-    Reword,
+    TextEdit,
     chat_call,
     chat_content,
     chat_turns,
@@ -379,7 +379,7 @@ def edited(request: Json, edit: Edit) -> Json:
     return filled(system=system, messages=messages, context_management=management)
 
 
-def reworded(item: Json, reword: Reword) -> Json:
+def reworded(item: Json, reword: TextEdit) -> Json:
     """Signed reasoning stays, and so do documents and all that the provider's tools read and write."""
     match item:
         case {"type": "text", "text": str(text)}:

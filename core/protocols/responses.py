@@ -15,7 +15,7 @@ from .chat_completions import is_assistant, is_cut_off, is_object, role_of, with
 from .items import (
     Edit,
     Incoming,
-    Reword,
+    TextEdit,
     TextKind,
     chat_call,
     chat_content,
@@ -427,7 +427,7 @@ def edited(request: Json, edit: Edit) -> Json:
     return filled(instructions=system, input=[item for item in items if item is not None])
 
 
-def reworded(item: Json, reword: Reword) -> Json:
+def reworded(item: Json, reword: TextEdit) -> Json:
     """Encrypted reasoning stays, though not its summary. So does all that the provider's tools handle."""
 
     def texts(value: Any, kind: TextKind) -> Any:

@@ -114,8 +114,8 @@ def _rejects(dataset: Dataset) -> Iterator[Json]:
 
 def _example(dataset: Dataset) -> Json | None:
     """A short row with a call, from the first config's first split."""
-    name, config = next(iter(dataset.info.configs.items()))
-    rows = itertools.islice(dataset.rows(name, next(iter(config.rows))), _EXAMPLE_AMONG)
+    name = dataset.info.first_config
+    rows = itertools.islice(dataset.rows(name, next(iter(dataset.config(name).rows))), _EXAMPLE_AMONG)
 
     def rank(row: Json) -> tuple[bool, int]:
         return '"tool_calls"' not in row["messages"], len(row["messages"]) + len(row["perturbed_tools"])

@@ -6,28 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...core.errors import CiprError
 from ...core.jsontext import Json, dumps
+from ...core.notations import NOTATIONS
 from ...core.pairs import Pair
 from ...core.records import Sample
 from ...support.console import counted, progress
 from ...support.storage import write_json
 from ..readers.locations import EXPORT_INDEX, ExportIndex
 from ..store import Dataset
-from .formats import Example, Exporter, NotExportable
+from .bfcl import Bfcl
+from .formats import Example, Exporter, NotExportable, OpenAI, ShareGPT, Trl, Verl
 
 _ROW_GROUP_BYTES = 8 * 2**20
-
-
-class Selection(NamedTuple):
-    perturbation: str
-    splits: list[str]
-    side: str  # canonical, perturbed or both
 
 
 @dataclass
@@ -47,31 +42,49 @@ class Outcome:
         return "\n".join(lines)
 
 
-def export(dataset: Dataset, selection: Selection, target: Exporter, out: Path) -> Outcome:
+def make_exporter(name: str, notation: str | None, train_on_history: bool) -> Exporter:
+    if train_on_history and name not in ("trl", "sharegpt"):
+        raise CiprError(f"--train-on-history is only for trl and sharegpt: {name} keeps history apart")
+    if notation and name != "verl":
+        raise CiprError(f"--notation is only for verl: {name} keeps calls apart from text")
+    return {
+        "bfcl": Bfcl(),
+        "openai": OpenAI(),
+        "sharegpt": ShareGPT(train_on_history),
+        "trl": Trl(train_on_history),
+        "verl": Verl(NOTATIONS[notation or "hermes"]),
+    }[name]
+
+
+def export(
+    dataset: Dataset, exporter: Exporter, out: Path, perturbation: str | None, split: str | None, side: str
+) -> Outcome:
+    name = perturbation or dataset.info.first_config
+    splits = [split] if split else list(dataset.config(name).rows)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CiprError(f"{out} is in the way: remove it, or give --out a new or empty folder")
     outcome, out = Outcome(str(out)), out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         stage = Path(scratch) / "new"
-        _write(_examples(dataset, selection, target.by_turn), target, stage, outcome)
+        _write(_examples(dataset, name, splits, side, exporter.by_turn), exporter, stage, outcome)
         if not outcome.written:
             reasons = "".join(f"\n{n:9,}  {why}" for why, n in outcome.left_out.most_common())
             raise CiprError(f"this format can hold none of the examples:{reasons}")
-        target.finish(stage, list(outcome.files))
+        exporter.finish(stage, list(outcome.files))
         write_json(stage / EXPORT_INDEX, ExportIndex(files=sorted(outcome.files)))
         stage.replace(out)
     return outcome
 
 
-def _write(examples: Iterator[Example], target: Exporter, folder: Path, outcome: Outcome) -> None:
+def _write(examples: Iterator[Example], exporter: Exporter, folder: Path, outcome: Outcome) -> None:
     writers = {}
     with ExitStack() as stack:
         for example in examples:
             outcome.examples += 1
             notes: set[str] = set()
             try:
-                records = target.convert(example, notes)
+                records = exporter.convert(example, notes)
             except NotExportable as reason:
                 outcome.left_out[str(reason)] += 1
                 continue
@@ -79,13 +92,14 @@ def _write(examples: Iterator[Example], target: Exporter, folder: Path, outcome:
             outcome.notes.update(sorted(notes))
             for name, record in records.items():
                 if name not in writers:
-                    writers[name] = stack.enter_context(_writer(folder / name, target.schema))
+                    writers[name] = stack.enter_context(_writer(folder / name, exporter.schema))
                 writers[name](record)
                 outcome.files[name] += 1
 
 
-def _examples(dataset: Dataset, selection: Selection, by_turn: bool) -> Iterator[Example]:
-    name, splits, wanted = selection
+def _examples(
+    dataset: Dataset, name: str, splits: list[str], wanted: str, by_turn: bool
+) -> Iterator[Example]:
     streams = {split: dataset.rows(name, split) for split in splits}
     with progress("Exporting", sum(dataset.config(name).rows[split] for split in splits)) as advance:
         for split, row in ((split, row) for split, rows in streams.items() for row in rows):

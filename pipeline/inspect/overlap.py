@@ -77,8 +77,8 @@ class TraitTable:
 
 
 def split_overlaps(dataset: Dataset) -> list[Overlap]:
-    """Between the splits of one dataset. Any config has every sample."""
-    name, config = next(iter(dataset.info.configs.items()))
+    """Between the splits of one dataset."""
+    config = dataset.config(name := dataset.info.first_config)
     if len(config.rows) < 2:
         return []
     with database() as connection:

@@ -11,9 +11,9 @@ from pathlib import PurePath
 from ...core.conformance import violations
 from ...core.jsontext import Json, dumps, spaced
 from ...core.pairs import Pair
-from ...core.records import Message, Sample
+from ...core.records import Sample
 from ...core.schema import declared
-from ...support.pages import message_text, render_page, tool_text
+from ...support.pages import render_page, tool_text, turn_text
 from ...support.tables import Table
 from ..store import REPEAT, Dataset
 from .overlap import Overlap, TraitTable, samples_of, split_pairs
@@ -82,7 +82,7 @@ def profile(dataset: Dataset, perturbation: str, others: Sequence[Dataset] = ())
         found.sources = _sources(dataset, by_source, connection)
         compared = split_pairs(splits)
         for other in {other.location: other for other in others}.values():
-            name = next(iter(other.info.configs))
+            name = other.info.first_config
             parts = {split: f"{other} ({split})" for split in other.config(name).rows}
             for split, row, pair in samples_of(other, name):
                 traits.add(parts[split], row["sample_id"], pair.canonical)
@@ -283,17 +283,13 @@ def _pairs(dataset: Dataset, main: str) -> Iterator[Json]:
 
 def _side(sample: Sample, canonical: Sample) -> Json:
     """Added tools and changed texts are marked. Where not all tools fit, those of the calls are kept."""
-
-    def text(message: Message) -> str:
-        thought = f"(thinks) {message.reasoning}\n" if message.reasoning else ""
-        if_empty = "(no call)" if message.is_reference else ""
-        return thought + (message_text(message) or if_empty)
-
-    known = {tool.description for tool in canonical.tools} | set(map(text, canonical.messages))
+    known = {tool.description for tool in canonical.tools} | set(map(turn_text, canonical.messages))
     called = {tool.origin.position for tool in sample.called_tools()}
     kept = sorted(enumerate(sample.tools), key=lambda item: item[1].origin.position not in called)
     return {
-        "messages": [(m.role, text(m), text(m) not in known) for m in sample.messages[-_MOST_MESSAGES:]],
+        "messages": [
+            (m.role, turn_text(m), turn_text(m) not in known) for m in sample.messages[-_MOST_MESSAGES:]
+        ],
         "more_messages": max(0, len(sample.messages) - _MOST_MESSAGES),
         "tools": [
             (tool, tool_text(tool)[2], tool.origin.role != "same" or tool.description not in known)

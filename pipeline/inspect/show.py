@@ -10,10 +10,10 @@ from rich.text import Text
 
 from ...core.jsontext import Json
 from ...core.pairs import AlignedTool, Pair
-from ...core.records import Message, Tool
+from ...core.records import Tool
 from ...core.schema import to_pointer, walk
 from ...support.console import printable
-from ...support.pages import message_text
+from ...support.pages import turn_text
 
 _CHANGED, _ADDED, _FAINT = "bold yellow", "bold red", "dim"
 _ANCHOR = 3  # so many equal pieces in a row end a change
@@ -45,7 +45,7 @@ def pair_table(row: Json) -> Table:
     for place, tool, entry in offered[None]:
         table.add_row("", _perturbed(place, tool, entry, None), end_section=True)
     for before, after in itertools.zip_longest(pair.canonical.messages, pair.perturbed.messages):
-        old, new = _message(before), _message(after)
+        old, new = (f"{m.role}: {turn_text(m)}" if m else "" for m in (before, after))
         table.add_row(_text(old), _text("(the same)", _FAINT) if old == new else _marked(old, new))
     return table
 
@@ -89,13 +89,6 @@ def _arguments(tool: Tool) -> dict[str, str]:
                 to_pointer(path), f"{node.get('type', 'any')}: {node.get('description', '')}"
             )
     return summaries
-
-
-def _message(message: Message | None) -> str:
-    if message is None:
-        return ""
-    parts = (message.reasoning and f"(thinks) {message.reasoning}", message_text(message))
-    return f"{message.role}: " + ("\n".join(filter(None, parts)) or "(no call)")
 
 
 def _marked(old: str, new: str) -> Text:

@@ -137,7 +137,7 @@ def _check_shard(
 
 
 def _check_across_rows(dataset: Dataset, faults: Faults) -> None:
-    first = rows_of(dataset, next(iter(dataset.info.configs)))
+    first = rows_of(dataset, dataset.info.first_config)
     with database() as connection:
         connection.execute("set variable variants = ?", [dataset.info.recorded_manifest().variants])
         for name in dataset.info.configs:

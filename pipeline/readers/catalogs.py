@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -21,12 +20,10 @@ from ...core.jsontext import MAX_DEPTH, MAX_RECORD_BYTES, Json, dumps, expect, l
 from ...core.normalize import local_refs
 from ...core.protocols.chat_completions import MAX_TOOLS, SCHEMA_KEYS, TOO_MANY_TOOLS
 from ...core.records import ArgumentPath, Tool
-from ...core.schema import from_pointer, rewrite
+from ...core.schema import TYPE_OF, pointed_at, rewrite
 from ...support.config import parse_yaml
 from ...transforms.words import as_sentence, unused
 from .containers import TOO_LARGE, RawRecord, json_lines
-
-__all__ = ["Catalog", "is_catalog", "read_catalog"]
 
 _HEAD_BYTES = 2**20
 _JSON_START = re.compile(r'\s*(\[|\{\s*["}])')
@@ -162,7 +159,6 @@ def _parsed(record: RawRecord) -> Any:
 _LIST_KEYS = ("tools", "functions")
 _CONVERSATION_KEYS = frozenset({"messages", "conversations", "input", "prompt", "query", "question"})
 _NO_DEFAULT = "..."  # how Python prints the marker of a required field
-_TYPE_OF = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
 class _Page(NamedTuple):
@@ -257,7 +253,7 @@ def _is_defaults(schema: Json) -> bool:
 
 def _from_defaults(defaults: Json) -> Json:
     properties = {
-        name: {} if value in (None, _NO_DEFAULT) else {"type": _TYPE_OF[type(value)], "default": value}
+        name: {} if value in (None, _NO_DEFAULT) else {"type": TYPE_OF[type(value)], "default": value}
         for name, value in defaults.items()
     }
     required = [name for name, value in defaults.items() if value == _NO_DEFAULT]
@@ -336,12 +332,8 @@ class _Api:
     def _target(self, ref: str) -> Any:
         if not ref.startswith("#"):
             raise CiprError(REMOTE_REF)
-        node: Any = self._document
-        try:
-            for key in from_pointer(unquote(ref[1:])) or [ref]:
-                node = node[int(key)] if isinstance(node, list) else node[key]
-        except (LookupError, TypeError, ValueError):
-            raise CiprError(f"$ref {ref!r} points at nothing") from None
+        if not ref.startswith("#/") or (node := pointed_at(self._document, ref)) is None:
+            raise CiprError(f"$ref {ref!r} points at nothing")
         return node
 
     def _parameters(self, owner: Json) -> dict[tuple[str, str], Json]:

@@ -24,8 +24,6 @@ from ...core.errors import CiprError
 from ...core.jsontext import MAX_DEPTH, MAX_RECORD_BYTES, Json, dumps, loads, peek
 from ...core.protocols.chat_completions import SCHEMA_KEYS
 
-__all__ = ["WRAPPERS", "RawRecord", "read_records"]
-
 TOO_LARGE = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MB"
 WRAPPERS = ("data", "rows", "records", "examples", "samples", "simulations")
 
@@ -49,9 +47,7 @@ class RawRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
     line: int | None
     data: bytes  # JSON
     problem: str = ""  # why there is no data
-    turns: dict[int, str] | None = (
-        None  # earlier ones that its trace saw the model make, with their reasoning
-    )
+    turns: dict[int, str] | None = None  # the reasoning of each earlier one that its trace saw the model make
 
     @classmethod
     def of(cls, number: int, line: int | None, value: object) -> "RawRecord":
@@ -103,7 +99,7 @@ def read_records(path: Path) -> Iterator[RawRecord]:
     with cast(io.BufferedReader, path.open("rb", _HEAD_BYTES)) as file:
         try:
             if file.peek().startswith(_TABLES):
-                yield from table_records(*_open_table(file))
+                yield from _table_records(*_open_table(file))
             elif delimiter := _delimiter((text := _as_utf8(file)).peek()):
                 yield from _csv_records(text, delimiter)
             else:
@@ -351,9 +347,8 @@ def _csv_record(number: int, line: int, names: list[str], cells: list[str]) -> R
         problem = f"its cells do not match the header's {len(names)}: is it cut short, or a cell not quoted?"
         return RawRecord(number, line, b"", problem)
     fields = dict(zip(names, cells, strict=False))
-    if (
-        len(fields) < len(names) and list(map(fields.get, names)) != cells[: len(names)]
-    ):  # pandas repeats an index
+    # pandas repeats an index, which does no harm.
+    if len(fields) < len(names) and list(map(fields.get, names)) != cells[: len(names)]:
         raise CiprError("two columns of its header have the same name")
     return RawRecord.of(number, line, {name: cell for name, cell in fields.items() if cell})
 
@@ -382,7 +377,7 @@ def padded_parts(path: Path) -> frozenset[str]:
         return frozenset(_inferred(_open_table(file)[0]) if file.peek().startswith(_TABLES) else ())
 
 
-def table_records(kind: pa.StructType, batches: Iterable[pa.RecordBatch]) -> Iterator[RawRecord]:
+def _table_records(kind: pa.StructType, batches: Iterable[pa.RecordBatch]) -> Iterator[RawRecord]:
     """`kind` is the type of the rows."""
     is_padded = any(_inferred(kind))
     is_plain = not is_padded and "arrow.json" not in str(kind)

@@ -185,9 +185,8 @@ class ExportIndex(Struct, kw_only=True):
 def data_files(location: Location, pattern: str) -> Iterator[DataFile]:
     names, top = location.matches(pattern), Name(pattern)
     if top / INDEX in names and _is_built(location, top):
-        # One config holds every sample.
         info = read_versioned(location.get(top / INDEX), BuildInfo, FORMAT_VERSION)
-        shards = (shard for shard in info.shards if shard.perturbation == next(iter(info.configs)))
+        shards = (shard for shard in info.shards if shard.perturbation == info.first_config)
         yield from (DataFile(top / s.path, Name(s.path).stem.rpartition("-")[0], s.split) for s in shards)
         return
     saved = {

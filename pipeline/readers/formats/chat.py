@@ -21,7 +21,7 @@ from ....core.protocols.chat_completions import (
     write_tools,
 )
 from ....core.records import Sample
-from ....core.renaming import rename
+from ....core.renaming import with_real_names
 from .base import Format, SourceFile, as_history, as_labelled, part_types
 
 # OLMo's data keeps these beside a message's content, and its template puts them in tags.
@@ -196,12 +196,7 @@ class Built(Format, frozen=True):
             if isinstance(value, dict | list) and key != "alignment"
         }
         try:
-            sample = Pair.from_row(record | texts).canonical
-            names = [tool.origin.name or tool.name for tool in sample.tools]
-            arguments = [
-                {path: was[-1] for path, was in tool.origin.arguments.items()} for tool in sample.tools
-            ]
-            sample = rename(sample, names, arguments)
+            sample = with_real_names(Pair.from_row(record | texts).canonical)
             chat = {"messages": write_messages(sample.messages), "tools": write_tools(sample.tools)}
             sample = read_sample(chat).replace(meta=dict(sample.meta), answers=sample.answers)
             return as_labelled(link_calls(sample))
