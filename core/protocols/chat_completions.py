@@ -146,9 +146,7 @@ class _Reader:
     """Reads one record. Fields are popped from copies, so what remains is what we did not understand."""
 
     def __init__(self, split_turns: bool = False) -> None:
-        self._split_turns = (
-            split_turns  # whether assistant messages in a row may share the results after them
-        )
+        self._split_turns = split_turns  # whether assistant messages in a row share the results after them
         self._is_in_turn = False
         self.notes: set[str] = set()
         self.leftovers: Json = {}

@@ -20,6 +20,7 @@ from cipr.core.protocols import CODECS
 from cipr.core.protocols.chat_completions import write_messages, write_tools
 from cipr.core.protocols.items import only_functions
 from cipr.serving.adapter import Catalog
+from cipr.serving.labels import id_suffix, labels_in
 from cipr.serving.native import NativeRequest, NativeResponse
 from cipr.serving.request import read_fields
 from cipr.serving.response import StreamFailure
@@ -880,6 +881,17 @@ def mutated(value, chance):
     if parent[key] is ...:
         del parent[key]
     return holder[0]
+
+
+def test_a_malformed_list_of_labels_gives_only_our_own_errors():
+    chance, tools = random.Random(0), json.dumps([TIMER]).encode()
+    suffix = Catalog(json.dumps(TOOLS).encode(), LABELLED.canonicalize).id_suffix
+    labels = json.loads(msgspec.json.encode(labels_in(suffix)))
+    for _ in range(100):
+        for earlier in (suffix[: chance.randrange(len(suffix))], id_suffix(mutated(labels, chance))):
+            with contextlib.suppress(CiprError):
+                exchange = Catalog(tools, LABELLED.canonicalize, earlier=earlier).adapt([])
+                exchange.restore(turn_of(call("function_01", arg_01=1), content="function_01, arg_01"))
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
