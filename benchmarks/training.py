@@ -32,7 +32,7 @@ from cipr.trainer.plan import Setup, prepare
 Row = dict[str, str]
 
 _MOST_ERROR = {"loss": 0.01, "gradient": 0.15}  # a leak between branches moves the gradient by more
-_SMALL_GPU = 24 * 2**30
+_GPU_SIZES = (80 * 2**30, 24 * 2**30)
 
 
 def bf16_errors(recipe: Recipe, response_tokens: int) -> dict[str, float]:
@@ -118,9 +118,9 @@ def timed(recipe: Recipe, peak_flops: float) -> Iterator[Row]:
 
 
 def peaks(recipe: Recipe) -> Iterator[Row]:
-    """On this GPU, and on as much of it as a smaller one has."""
+    """On as much of this GPU as a large and a small one have."""
     total = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else 0
-    for size in (total, _SMALL_GPU) if total > _SMALL_GPU else (total,):
+    for size in dict.fromkeys(min(total, size) for size in _GPU_SIZES):
         _free_memory()
         taken = torch.empty(total - size, dtype=torch.uint8, device=Distributed().device)
         setup = prepare(recipe, Distributed())
