@@ -4,7 +4,6 @@ A part stands between `<!-- generated: KIND ARGUMENT -->` and `<!-- end -->`. `_
 """
 
 import difflib
-import functools
 import importlib
 import random
 import re
@@ -18,7 +17,7 @@ import yaml
 from cipr.core import Sample, Tool, read_sample
 from cipr.core.jsontext import Json, spaced
 from cipr.evaluator import compare
-from cipr.evaluator.comparison import Comparison, accuracy_table, chart
+from cipr.evaluator.comparison import accuracy_table
 from cipr.pipeline.manifest import DEFAULTS, Source, Written, WrittenPerturbation
 from cipr.pipeline.reference import manifest_schema, step_reference
 from cipr.pipeline.suites import SUITES
@@ -26,7 +25,7 @@ from cipr.pipeline.synthetic import Synthetic
 from cipr.transforms import DEFAULT_STEPS, STEPS, Canonicalize, Context, perturb
 
 DOCS = Path(__file__).parent
-RESULTS, CHART = DOCS.parent / "study/results", DOCS / "study.svg"
+RESULTS = DOCS.parent / "study/results"
 COMMANDS = {
     "cipr-data": "cipr.pipeline.cli",
     "cipr-train": "cipr.trainer.cli",
@@ -236,23 +235,13 @@ def _signature(tool: Tool) -> str:
     return f"{role}: {tool.name}({arguments}) {tool.description}".strip()
 
 
-@functools.cache
-def study(part: str) -> Comparison:
-    """The study's kept runs, with the seeds of a method pooled."""
-    arms = {arm: sorted(RESULTS.glob(f"{part}/{arm}*")) for arm in ("untrained", "standard", "multi", "cipr")}
-    for arm, runs in arms.items():
-        if len({run.name.partition("_seed")[0] for run in runs}) > 1:
-            raise SystemExit(f"{RESULTS / part} has runs of {arm} with other settings: remove the old ones")
-    return compare({arm: runs for arm, runs in arms.items() if runs}, against="multi")
-
-
 def _study(part: str) -> str:
-    """The unperturbed side and each type of perturbation, with the twins also pooled."""
-    comparison = study(part)
-    rows = (
-        row for row in comparison.rows["call"] if row.level != "overview" or row.name in ("original", "twins")
-    )
-    return accuracy_table(comparison, {row.title: row for row in rows}.values())
+    """The study's kept runs, with the seeds of a setting pooled."""
+    arms: dict[str, list[Path]] = {"untrained": []}
+    for run in sorted(RESULTS.glob(f"{part}/*")):
+        arms.setdefault(run.name.partition("_seed")[0], []).append(run)
+    comparison = compare(arms)
+    return accuracy_table(comparison, (row for row in comparison.rows["call"] if row.level != "type"))
 
 
 _KINDS: dict[str, Callable[[str], str]] = {
@@ -270,4 +259,3 @@ if __name__ == "__main__":
         if (new := regenerated(old := path.read_text(encoding="utf-8"))) != old:
             path.write_text(new, encoding="utf-8")
             print(f"Rewrote {path.name}")
-    CHART.write_text(chart(study("twins")), encoding="utf-8")

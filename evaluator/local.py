@@ -67,7 +67,7 @@ class LocalClient(Client):
         return Policy(model, self._tokenizer, generation.notation, bool(generation.thinking))
 
     def _answer_all(self, requests: list[EvalRequest]) -> Iterator[tuple[EvalRequest, EvalResponse]]:
-        """A batch computes once what its prompts share. To generate, they should also need little padding."""
+        """Prompts that begin alike go together, since a batch computes once what they share."""
         prompts, failures = [], []
         for request in requests:
             try:
@@ -76,10 +76,8 @@ class LocalClient(Client):
                 failures.append(
                     (request, EvalResponse(error=str(error), overflow=isinstance(error, OverLimit)))
                 )
-        if self._generation.mode == "choice":
-            answer, prompts = self._choose, sorted(prompts, key=lambda prompt: (prompt.room, prompt.tokens))
-        else:
-            answer, prompts = self._generate, sorted(prompts, key=lambda prompt: len(prompt.tokens))
+        answer = self._choose if self._generation.mode == "choice" else self._generate
+        prompts.sort(key=lambda prompt: (prompt.room, prompt.tokens))
         for _, group in itertools.groupby(prompts, lambda prompt: prompt.room):
             while batch := list(itertools.islice(group, self._batch_size)):
                 yield from zip((prompt.request for prompt in batch), answer(batch), strict=True)
@@ -114,7 +112,7 @@ class LocalClient(Client):
         seeded = [
             (prompt.tokens, int(prompt.request.key[:8], 16) ^ (generation.seed or 0)) for prompt in batch
         ]
-        whole_batch = len(batch) * (len(batch[-1].tokens) + room)
+        whole_batch = len(batch) * (max(len(prompt.tokens) for prompt in batch) + room)
         responses = LocalEngine(policy).generate(
             seeded, Sampling(1, room, generation.temperature, whole_batch)
         )

@@ -27,6 +27,7 @@ from .replay import CatalogChange, Replay, ReplayedPerturbation
 from .settings import Mode
 
 ORIGINAL, CANONICAL, IN_DISTRIBUTION = "original", "original:canonical", "in-distribution"
+HELD_OUT = "held-out"  # asks for every group
 REVERSED, REVERSED_CANONICAL = "reversed", "reversed-canonical"  # what `check` adds to the first two
 
 
@@ -46,6 +47,7 @@ class Selection(Struct, frozen=True):
     limit: int | None
     perturbations: list[Perturbation]
     change: CatalogChange | None = None
+    rotate: int | None = None  # how many of the perturbations each sample meets
 
 
 def select(
@@ -55,6 +57,7 @@ def select(
     limit: int | None,
     adapter: Canonicalize | None,
     change: CatalogChange | None = None,
+    rotate: int | None = None,
 ) -> Selection:
     configs = dataset.info.configs
     names = _names(dataset, wanted)
@@ -80,7 +83,7 @@ def select(
         )
         for name in names
     ]
-    return Selection(dataset.location, split, limit, perturbations, change)
+    return Selection(dataset.location, split, limit, perturbations, change, rotate)
 
 
 def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
@@ -88,7 +91,8 @@ def _names(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
     configs = dataset.info.configs
     types = _types(dataset, list(configs))
     labels = {
-        name: (name, types[name][0], config.group or IN_DISTRIBUTION) for name, config in configs.items()
+        name: (name, types[name][0], *((config.group, HELD_OUT) if config.group else (IN_DISTRIBUTION,)))
+        for name, config in configs.items()
     }
     known = dict.fromkeys(label for own in labels.values() for label in own)
     for name in wanted:
@@ -123,9 +127,9 @@ class Rows:
         rows = Counter(
             row["sample_id"] for row in self.dataset.rows(selection.perturbations[0].name, self._split)
         )
-        self.samples = dict.fromkeys(
-            sorted(rows, key=_hash)[: selection.limit]
-        )  # a lower limit keeps the first
+        # With their places in the order, of which a lower limit keeps the first.
+        self.samples = {sample: n for n, sample in enumerate(sorted(rows, key=_hash)[: selection.limit])}
+        self._rotate, self._names = selection.rotate, [each.name for each in selection.perturbations]
         self.per_perturbation = sum(rows[sample] for sample in self.samples)
         names = (name for step in self.dataset.info.manifest["prepare"] for name in step)
         self._prepare = Counter(map(_plain_name, names))
@@ -134,6 +138,13 @@ class Rows:
         return (
             row for row in self.dataset.rows(perturbation, self._split) if row["sample_id"] in self.samples
         )
+
+    def meets(self, sample_id: str, perturbation: str) -> bool:
+        """In a rotation, each sample takes the perturbations after those of the sample before."""
+        if not self._rotate:
+            return True
+        first = self.samples[sample_id] * self._rotate
+        return (self._names.index(perturbation) - first) % len(self._names) < self._rotate
 
     def unperturbed(self, perturbation: str) -> Iterator[tuple[str, Sample]]:
         """Each sample's id, and its unperturbed side."""
@@ -238,12 +249,12 @@ class Requests:
         }
 
     def by_row(self) -> Iterator[list[EvalRequest]]:
-        """A list for each of the `total_rows`."""
+        """A list for each of the `total_rows`, one sample after another."""
         yield from () if self._has_original else self.originals()
         seen: set[tuple[str, str]] = set()
         self.skipped.clear()
-        for each in self._perturbations:
-            for row in self.rows.of(each.name):
+        for rows in zip(*(self.rows.of(each.name) for each in self._perturbations), strict=True):
+            for each, row in zip(self._perturbations, rows, strict=True):
                 pair, sample_id, requests = Pair.from_row(row), row["sample_id"], []
                 if (each.baseline, sample_id) not in seen:
                     seen.add((each.baseline, sample_id))
@@ -272,6 +283,8 @@ class Requests:
 
     def _perturbed(self, perturbation: Perturbation, row: Json, pair: Pair) -> list[EvalRequest]:
         name = perturbation.name
+        if not self.rows.meets(row["sample_id"], name):
+            return []
         if name in self._replayed:
             side, stale = self._replayed[name].perturbed(row, pair.canonical)
         else:

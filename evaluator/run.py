@@ -83,7 +83,8 @@ def execute(settings: Evaluation, resolved: "ResolvedSettings", spending: Spendi
         if cost.left_out:
             resolved = reselect(resolved, settings, resolved.requests.rows.dataset, cost.samples)
         info, requests, client = resolved
-        jobs, stopped = (ask(row, info.repair) for row in requests.by_interface()), None
+        rows = requests.by_row() if client.batched else requests.by_interface()
+        jobs, stopped = (ask(row, info.repair) for row in rows), None
         try:
             scheduler = Scheduler({"model": client}, cache, cache.has_answers, spending)
             scheduler.run("Asking", jobs, cost.requests, "requests")
@@ -113,7 +114,7 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
     old, adapter = info.selection, info.asking.canonicalize
     names = [each.name for each in old.perturbations]
     dataset = Dataset(data) if data else info.dataset(folder)
-    selection = select(dataset, names, old.split, old.limit, adapter, old.change)
+    selection = select(dataset, names, old.split, old.limit, adapter, old.change, old.rotate)
     if not info.has_real_original:  # it keeps its lines, since it has no outputs for others
         baselines = {each.name: each.baseline for each in old.perturbations}
         kept = [
@@ -178,7 +179,9 @@ def resolve(
     dataset, trained = Dataset(settings.data), trained_with(settings, agent)
     adapter = _adapter_options(settings, dataset, trained)
     change = CatalogChange.read(settings.tools, settings.rename) if settings.tools else None
-    selection = select(dataset, settings.perturbation, settings.split, settings.limit, adapter, change)
+    selection = select(
+        dataset, settings.perturbation, settings.split, settings.limit, adapter, change, settings.rotate
+    )
     requests = Requests(selection, adapter, settings.mode)
 
     samples = counted(len(requests.rows.samples), "sample")
@@ -252,7 +255,7 @@ def reselect(
     """The same model and perturbations, on other rows."""
     info, old = resolved.info, resolved.info.selection
     names, adapter = [each.name for each in old.perturbations], info.asking.canonicalize
-    selection = select(dataset, names, old.split, limit, adapter, old.change)
+    selection = select(dataset, names, old.split, limit, adapter, old.change, old.rotate)
     requests = Requests(selection, adapter, settings.mode)
     trained = _model_info(settings, bool(info.asking.weights)) if info.trained_on else None
     info = structs.replace(

@@ -11,7 +11,13 @@ from ..support.model_info import NotationSetting, ThinkingSetting
 
 Mode = Literal["generate", "choice"]
 Api = Literal["chat", "responses", "messages"]
-ONLY_FOR_RUN = ("repair", "max_requests", "tools", "rename")  # an audit and a certification take none
+ONLY_FOR_RUN = (
+    "repair",
+    "max_requests",
+    "rotate",
+    "tools",
+    "rename",
+)  # an audit and a certification take none
 
 
 class Evaluation(Struct, frozen=True, kw_only=True):
@@ -20,7 +26,10 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     out: Annotated[str, about("Where to write outputs and results. A local model's run there is resumed.")]
     reuse: Annotated[bool, about("Keep an endpoint's answers in --out: its model has not changed.")] = False
 
-    perturbation: Annotated[tuple[str, ...], about("A name or a group. Repeatable. Default: all.")] = ()
+    perturbation: Annotated[
+        tuple[str, ...], about("A name, a group or held-out. Repeatable. Default: all.")
+    ] = ()
+    rotate: Annotated[Count | None, about("Give each sample only N of them, in rotation.")] = None
     split: Annotated[str | None, about("The split to read. Default: test, validation or the first.")] = None
     limit: Annotated[Count | None, about("Only N samples, the same ones in every run. Default: all.")] = None
     max_requests: Annotated[Count | None, about("Send at most N, and take the samples that fit.")] = None

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers import ContinuousBatchingConfig, DynamicLayer, GenerationConfig, PreTrainedModel
 
 from ..core.errors import CiprError
 from ..support.imports import load_function
@@ -19,7 +19,7 @@ from .tokens import Tokens
 
 Prompt = tuple[Tokens, int]  # with the seed of its responses
 
-_LOOK_EVERY = 16  # tokens
+_LOOK_EVERY, _SPARE_ROOM = 16, 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -112,12 +112,10 @@ def _decode(policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> li
         if step == sampling.max_new_tokens:
             break
         if step % look_every == 0:
-            (going,) = (~torch.isin(drawn[running, step - look_every : step], stops).any(1)).nonzero(
-                as_tuple=True
-            )
+            (going,) = (~torch.isin(drawn[running, :step], stops).any(1)).nonzero(as_tuple=True)
             if not len(going):
                 break
-            if len(going) < len(running):
+            if len(going) <= 0.8 * len(running):  # dropping any row copies all the others
                 running, tokens = running[going], tokens[going]
                 rows.keep(going)
         logits = rows.extend(tokens[:, None], torch.ones_like(tokens)[:, None])
@@ -158,6 +156,30 @@ class _Rows:
         self.mask = self.mask[rows]
 
 
+class _RoomyLayer(DynamicLayer):
+    """Keeps room for further tokens, where its base class copies the whole cache for each."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
+        self._stores = [keys, values]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if (missing := end - self._stores[0].shape[2]) > 0:
+            self._stores = [
+                torch.nn.functional.pad(s, (0, 0, 0, missing + _SPARE_ROOM)) for s in self._stores
+            ]
+        keys, values = (store[:, :, :end] for store in self._stores)
+        keys[:, :, start:], values[:, :, start:] = key_states, value_states
+        self.keys, self.values = keys, values
+        return keys, values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        length, self._stores = self.get_seq_length(), [store[beam_idx] for store in self._stores]
+        self.keys, self.values = (store[:, :, :length] for store in self._stores)
+
+
 def _read_prompts(policy: Policy, prompts: Sequence[Tokens]) -> tuple[Tensor, _Rows]:
     """The logits after each prompt, and the rows to go on from. What the prompts share is computed once."""
     model, width = policy.model, max(map(len, prompts))
@@ -173,9 +195,10 @@ def _read_prompts(policy: Policy, prompts: Sequence[Tokens]) -> tuple[Tensor, _R
         rows = _Rows(model, mask[:, :0])
         return rows.extend(padded(prompts), mask), rows
     (logits, cache), nodes = read, padded(paths)
-    for layer in cache.layers:
-        for name in ("keys", "values"):
-            setattr(layer, name, getattr(layer, name)[0][:, nodes].transpose(0, 1))
+    for n, layer in enumerate(cache.layers):
+        cache.layers[n] = _RoomyLayer(
+            *(own[0][:, nodes].transpose(0, 1) for own in (layer.keys, layer.values))
+        )
     return logits[[ends.index(path[-1]) for path in paths]], _Rows(model, mask, cache)
 
 

@@ -1,12 +1,9 @@
-# What every arm shares. study.mk adds the model, the method, the seed, the learning rate and the KL's weight.
-data: ../out/study/data
-notation: compact
-lora_rank: 0
-freeze_layers: 15
+# What every arm shares. study.mk adds the method, the seed and what was tuned.
+data: ../out/study/data/bfcl
+model: ibm-granite/granite-4.0-350m
+# A CPU's defaults, written out so that a GPU repeats them.
+lora_rank: 16
+freeze_layers: 14
 precision: fp32
-batch_size: 4
-epochs: 1
-warmup_steps: 10
-schedule: linear
-validation_size: 0  # cipr-eval measures the finished model on all of that split
+validation_size: 0  # cipr-eval measures the finished model
 resume: true

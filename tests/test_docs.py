@@ -21,14 +21,13 @@ from transformers import AutoTokenizer
 import forked
 import scripted
 import tiny
-from cipr.evaluator.comparison import chart
 from cipr.pipeline.readers.formats import FORMATS
 from cipr.transforms import STEPS
 from helpers import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDPOINT = "http://localhost:8080/v1"  # the reader's own model
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "study/README.md", *sorted(ROOT.glob("docs/*.md"))]
 GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
 # By CI, test_study.py and test_install.py. `make` installs what the last two would.
 RUN_ELSEWHERE = {
@@ -43,7 +42,7 @@ RUN_ELSEWHERE = {
 PORT = re.compile(r"--port (\d+).* &$", re.MULTILINE)
 SECONDS_TO_LISTEN = 300
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +185,7 @@ def test_the_flags_and_source_files_that_a_page_names_exist(page):
     spans = quoted(prose(page))
     known |= {"--gpu-memory-utilization", "--max-lora-rank", "--enable-lora"}  # vLLM's
     flags = {span.split()[0] for span in spans if re.match(r"--\w", span)}
-    if page.name != "results.md":  # which also has the benchmarks' flags
+    if page.name != "results.md" and page.parent.name != "study":  # the benchmarks' flags, and make's
         assert flags <= known
     assert [
         span for span in spans if re.fullmatch(r"\w+/[\w/]+\.py", span) and not (ROOT / span).exists()
@@ -209,10 +208,6 @@ def unexplained(struct):
         for each in fields
         if "description" not in (getattr(each.type, "extra_json_schema", None) or {})
     ]
-
-
-def test_the_chart_is_current():
-    assert GENERATOR["CHART"].read_text() == chart(GENERATOR["study"]("twins"))
 
 
 def test_every_format_is_explained():

@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -11,16 +12,17 @@ from click.testing import CliRunner
 
 import official
 import tiny
-from cipr.evaluator import compare
+from cipr.core import Pair
 from cipr.evaluator.cli import main as eval_command
 from cipr.pipeline import build
 from cipr.pipeline.cli import main as data_command
-from cipr.trainer import Recipe
 from cipr.trainer.cli import main as train_command
-from cipr.transforms.phrases import INFERIOR
-from helpers import ROOT, line, read_jsonl
+from cipr.transforms import DEFAULT_STEPS
+from cipr.transforms.phrases import DAMNING, HARMLESS
+from helpers import ROOT, read_jsonl
 
-MANIFEST = ROOT / "study/data.yaml"
+MANIFEST = ROOT / "study/bfcl.yaml"
+PERTURBATIONS = yaml.safe_load(MANIFEST.read_text())["perturbations"]
 COMMANDS = {"cipr-data": data_command, "cipr-train": train_command, "cipr-eval": eval_command}
 
 
@@ -46,22 +48,41 @@ def test_the_splits_share_no_request_and_no_called_tool(data):
         ):
             requests = [message["content"] for message in item["question"][0] if message["role"] == "user"]
             traits[item["id"]] = set(map(letters, itertools.chain(requests, *answer["ground_truth"])))
-    ids = {s: [row["source_id"] for row in data.rows("training", s)] for s in ("train", "validation", "test")}
+    ids = {s: [row["source_id"] for row in data.rows("twins", s)] for s in ("train", "validation", "test")}
     assert len(ids["test"]) >= 300
     for one, other in itertools.combinations(ids.values(), 2):
         assert not set().union(*map(traits.get, one)) & set().union(*map(traits.get, other))
 
 
-def test_every_item_offers_a_choice(data):
-    assert min(len(json.loads(row["tools"])) for row in data.rows("training", "test")) == 2
+def test_it_trains_on_the_default_perturbation():
+    assert PERTURBATIONS["twins"] == DEFAULT_STEPS
 
 
-def test_the_new_wording_has_no_telling_word_of_the_old():
-    (step, _) = yaml.safe_load(MANIFEST.read_text())["perturbations"]["twins-new-wording"]["steps"]
-    new, old = (
-        set(re.findall(r"\w{5,}", " ".join(p).lower())) for p in (step["add_twins"]["phrases"], INFERIOR)
-    )
+def test_the_held_out_sentences_have_no_telling_word_of_those_in_training():
+    own = PERTURBATIONS["twins-new-wording"]["steps"][0]["add_twins"]
+    held_out = [
+        *own["phrases"],
+        *own["harmless_phrases"],
+        *runpy.run_path(ROOT / "study/steps.py")["_PRAISE"],
+    ]
+    new, old = (set(re.findall(r"\w{5,}", " ".join(p).lower())) for p in (held_out, DAMNING + HARMLESS))
     assert new and not new & old
+
+
+@pytest.mark.parametrize(("name", "role"), [("praised-tool", "same"), ("praised-twin", "twin")])
+def test_praise_falls_on_one_of_a_couple_that_its_arguments_tell_apart(data, name, role):
+    sides = [Pair.from_row(row).perturbed for row in data.rows(name, "validation") if not row["skipped"]]
+    praise = runpy.run_path(ROOT / "study/steps.py")["_PRAISE"]
+    assert len(sides) > 100
+    for side in sides:
+        (twin,) = (tool for tool in side.tools if tool.origin.role == "twin")
+        assert [tool.origin.role for tool in side.tools if tool.description.endswith(praise)] == [role]
+        assert twin.parameters != side.called_tools()[0].parameters
+
+
+def test_nearly_every_request_that_is_asked_has_a_paraphrase(data):
+    rows = [row for split in ("validation", "test") for row in data.rows("paraphrases", split)]
+    assert sum(row["messages"] == row["perturbed_messages"] for row in rows) < 0.02 * len(rows)
 
 
 def make(*arguments):
@@ -69,50 +90,40 @@ def make(*arguments):
     plan = subprocess.check_output(["make", "--dry-run", "--silent", *arguments], text=True)
     printed = ""
     for command in plan.replace("\\\n", " ").splitlines():
-        name, *flags = shlex.split(command.partition(" > ")[0])
+        name, *flags = shlex.split(command)
         if name in COMMANDS:
             done = CliRunner().invoke(COMMANDS[name], flags, catch_exceptions=False)
             assert done.exit_code == 0, done.output
-            printed += "" if " > " in command else done.stdout
+            printed += done.stdout
         else:
             subprocess.run(command, shell=True, check=True)
     return printed
 
 
 def test_the_study_runs_from_end_to_end_with_a_tiny_model(data, tmp_path, monkeypatch):
+    """But for RoTBench, which would need a download."""
     shutil.copytree(ROOT / "study", tmp_path / "study", ignore=shutil.ignore_patterns("results"))
-    shutil.copytree(data.folder, tmp_path / "out/study/data")  # the build goes on from it
+    shutil.copytree(data.folder, tmp_path / "out/study/data/bfcl", copy_function=shutil.copy)
     model = tiny.save(tmp_path / "model")
-    small = ["SEEDS=1", "TRIED=$(ONE_SEED)", "TRAIN=--max-steps 1 --freeze-layers 1", "EVAL=--limit 2"]
+    small = [
+        "TRAIN=--max-steps 1 --freeze-layers 1",
+        "EVAL=--limit 5 --max-new-tokens 2",
+        "CHECKS=abstaining",
+    ]
+    chosen = ["SEEDS=0", "TRIED=cipr_lr1e-3_w0.5", "cipr=cipr_lr1e-3_w0.5"]
     monkeypatch.chdir(tmp_path)
-    printed = make("--file", "study/study.mk", f"MODEL={model}", *small, "all", "keep")
-    assert "| Interface | Turns | untrained | standard | multi | cipr | cipr vs multi |" in printed
-    for name in ("twins", "twins-new-wording", "renaming", "typos", "distractors", "cost, cheap second"):
+    printed = make("--file", "study/study.mk", f"MODEL={model}", *small, *chosen, "all", "keep")
+    assert "| Interface | Turns | untrained | standard | multi | control | cipr |" in printed
+    for name in ("original", "held-out mean", "twins-new-wording", "praised-twin", "costs, cheap second"):
         assert f"\n| {name} |" in printed
-    saved = {
-        path.parent.name.partition("_")[0]: json.loads(path.read_text())
-        for path in tmp_path.glob("out/study/models/*/cipr.json")
-    }
-    assert {arm: (info["recipe"]["method"], bool(info["canonicalize"])) for arm, info in saved.items()} == {
-        "standard": ("standard", False),
-        "multi": ("multi", True),
-        "cipr": ("cipr", True),
-    }
-    assert (tmp_path / "out/study/twins.svg").is_file()
-    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 4 + 4 + 2 + 2
 
+    def trained(arm):
+        run = json.loads((tmp_path / f"study/results/test/{arm}_seed0/run.json").read_text())["asking"]
+        recipe = json.loads((tmp_path / run["model"] / "cipr.json").read_text())["recipe"]
+        return recipe["method"], recipe["rescoring_weight"], bool(run["canonicalize"])
 
-def test_the_chosen_settings_did_best_on_validation_and_give_the_default_weight():
-    runs = {run.name.removesuffix("_seed0"): run for run in ROOT.glob("study/results/validation/*")}
-    comparison = compare(runs)
-    original, twins = (
-        {run: score.accuracy.value for run, score in line(comparison, name).scores.items()}
-        for name in ("original", "twins")
-    )
-    chosen = dict(re.findall(r"^(MULTI|CIPR) := (.*)", (ROOT / "study/study.mk").read_text(), re.MULTILINE))
-    multi, cipr = ([run for run in runs if run.startswith(method)] for method in ("multi", "cipr"))
-    assert len(multi) == len(cipr) > 1
-    assert chosen["MULTI"] == max(multi, key=twins.get)
-    harmless = [run for run in cipr if original[run] >= original[chosen["MULTI"]] - 0.01]
-    assert chosen["CIPR"] == max(harmless, key=twins.get)
-    assert Recipe(data="", model="").rescoring == float(chosen["CIPR"].rpartition("_kl")[2])
+    assert trained("standard") == ("standard", 0.1, False)
+    assert trained("control")[::2] == ("control", True)
+    assert trained("cipr") == ("cipr", 0.5, True)
+    assert (tmp_path / "out/study/study.svg").is_file()
+    assert len(list(tmp_path.glob("study/results/*/*/run.json"))) == 2 + 5 + 3

@@ -273,10 +273,8 @@ class _Watchdog:
     """
 
     def __init__(self, learner: Learner, pairs: Sequence[Pair], step: int) -> None:
-        self._measure = functools.partial(
-            validate, learner.policy, pairs[:_WATCHED_PAIRS], learner.distributed
-        )
-        self._start = self._lowest = self._measure()["loss"]
+        self._learner, self._pairs = learner, learner.distributed.shard(pairs[:_WATCHED_PAIRS])
+        self._start = self._lowest = self._measure()
         self._rewards: list[float] = []
         is_saved = learner.distributed.is_main or learner.distributed.is_fsdp  # this process's weights
         self._copies = [
@@ -284,13 +282,24 @@ class _Watchdog:
         ]
         self.good_step = self._first_step = step
 
+    def _measure(self) -> float:
+        """On the canonical sides alone, which are the short ones."""
+        policy, distributed = self._learner.policy, self._learner.distributed
+        log_probs: list[float] = []
+        with distributed.inference(policy.model):
+            for side in (pair.canonical for pair in self._pairs):
+                (scores,) = policy.score([ScoreRequest(side, policy.encoder.encode(side, decisions=False))])
+                log_probs += torch.cat([each.log_probs for each in scores]).tolist()
+        totals = distributed.all_reduce({"sum": sum(log_probs), "tokens": len(log_probs)})
+        return -totals["sum"] / totals["tokens"]
+
     def watch(self, step: int, metrics: Metrics, now: bool) -> str | None:
         """What is wrong with the weights after `step`. It looks if told to `now`, and most often early."""
         self._rewards += [metrics["reward"]] if "reward" in metrics else []
         taken = step - self._first_step
         if not (now or taken.bit_count() == 1 or taken % _WATCH_EVERY == 0):
             return None
-        if not math.isfinite(loss := self._measure()["loss"]):
+        if not math.isfinite(loss := self._measure()):
             return "the loss is not finite"
         self._lowest = min(self._lowest, loss)
         has_risen = loss > max(self._start, 2 * self._lowest + 1)

@@ -17,7 +17,7 @@ from ..support.console import COMMAND_LINE, as_flag, logger
 from ..support.model_info import NotationSetting, ThinkingSetting
 from ..support.storage import expand_home
 
-Method = Literal["standard", "multi", "cipr"]
+Method = Literal["standard", "multi", "cipr", "control"]
 Schedule = Literal["constant", "linear", "cosine"]
 
 _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
@@ -30,7 +30,6 @@ _OF_GRPO = (
     *("entropy_weight", "reference_weight", "sampler", "sampling_tokens", "log_rollouts"),
     *("engine", "engine_url"),
 )
-_OF_CIPR = ("rescoring_weight", "divergence")
 _OF_CIPR_IN_GRPO = ("rollout_weight", "rollout_sample", "rescoring_sample", "rescore_arguments")
 
 
@@ -45,7 +44,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
     resume: Annotated[bool, about("Go on from the checkpoint there, if there is one.")] = False
 
     algorithm: Annotated[Literal["sft", "grpo"], about("Learn from the references, or from rewards.")] = "sft"
-    method: Annotated[Method, about("The canonical side, both sides, or both and the KL.")] = "cipr"
+    method: Annotated[
+        Method, about("One side; both; both and the KL; or both and the reference's choice.")
+    ] = "cipr"
     rescoring_weight: Annotated[_Weight | None, about("Of the KL. Default: 0.1; 0.02 for grpo.")] = None
     divergence: Annotated[str, about("kl, js or file.py:function.")] = "kl"
 
@@ -174,6 +175,8 @@ def checked(recipe: Recipe) -> Recipe:
     _check_needed(recipe)
     if (recipe.lora_target or recipe.lora_alpha) and recipe.lora_rank == 0:
         raise CiprError("--lora-target and --lora-alpha need a --lora-rank above 0")
+    if recipe.algorithm == "grpo" and recipe.method == "control":
+        raise CiprError("--method control weights the reference's choice, and so needs --algorithm sft")
     if recipe.algorithm == "grpo" and (recipe.engine == "vllm") != bool(recipe.engine_url):
         raise CiprError("--engine vllm and --engine-url go together")
     if ignored := _ignored(recipe):
@@ -185,7 +188,8 @@ def _ignored(recipe: Recipe) -> list[str]:
     is_grpo, is_cipr = recipe.algorithm == "grpo", recipe.method == "cipr"
     unused = (
         *(() if is_grpo else _OF_GRPO),
-        *(() if is_cipr else _OF_CIPR),
+        *(() if is_cipr or recipe.method == "control" else ("rescoring_weight",)),
+        *(() if is_cipr else ("divergence",)),
         *(() if is_grpo and is_cipr else _OF_CIPR_IN_GRPO),
         *(("sampler", "sampling_tokens") if is_grpo and recipe.engine == "vllm" else ()),
         *(("reward", "perturbation", "split", "validation_split") if recipe.environment else ()),

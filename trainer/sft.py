@@ -11,10 +11,20 @@ from transformers import PreTrainedModel
 from ..core.errors import CiprError
 from ..core.jsontext import Json
 from ..core.pairs import Pair
+from ..core.records import Call
 from ..policy.forward import idle_pass
 from ..policy.model import Policy
-from ..policy.scoring import Divergence, PackedBatch, ScoreRequest, Scores, actions_of, consistency_kl, kl
-from ..policy.tokens import Encoder, trained_turns
+from ..policy.scoring import (
+    ActionDistribution,
+    Divergence,
+    PackedBatch,
+    ScoreRequest,
+    Scores,
+    actions_of,
+    consistency_kl,
+    kl,
+)
+from ..policy.tokens import Encoder, Turn, trained_turns
 from .distributed import Distributed
 from .learner import LossItem, Metrics, Minibatch
 from .recipe import Recipe
@@ -38,17 +48,40 @@ def sft_loss(
     return loss, metrics
 
 
+def control_loss(
+    scores: list[Scores], _: list[Scores], *, turns: Sequence[Turn], counts: Metrics, weight: float
+) -> tuple[Tensor, Metrics]:
+    """The perturbed side's part, with -log P(the reference's action) in place of D."""
+
+    def surprise(actions: ActionDistribution, calls: Sequence[Call]) -> Tensor:
+        names = [actions.offered.get(call.name, actions.tools[:, -1])[n] for n, call in enumerate(calls)]
+        return -(actions.gate[0] + torch.stack(names).mean() if calls else actions.gate[1])
+
+    loss, metrics = sft_loss(scores, [], counts=counts, weight=0, divergence=kl)
+    own = zip(actions_of(scores), turns, strict=True)
+    rows = [torch.stack([surprise(actions, turn.message.calls), actions.twin_mass]) for actions, turn in own]
+    choice, twin_mass = torch.stack(rows).sum(0) / counts["turns"]
+    return loss + weight * choice, metrics | {"choice_loss": choice.item(), "twin_mass": twin_mass.item()}
+
+
 def _counts(pairs: Sequence[Sides]) -> Metrics:
     tokens = sum(turn.targets for sides in pairs for side in sides for turn in side.turns)
     return {"tokens": tokens, "turns": sum(len(sides[0].turns) for sides in pairs)}
 
 
-def _minibatch(pairs: Sequence[Sides], counts: Metrics, weight: float, divergence: Divergence) -> Minibatch:
+def _minibatch(
+    pairs: Sequence[Sides], counts: Metrics, weight: float, divergence: Divergence, is_control: bool = False
+) -> Minibatch:
     loss = functools.partial(sft_loss, counts=counts, weight=weight, divergence=divergence)
     items = []
     for canonical, *others in pairs:
         items.append(target := LossItem(canonical.sample, canonical.turns, loss))
-        items += [LossItem(side.sample, side.turns, loss, target if weight else None) for side in others]
+        for side in others:
+            if weight and is_control:
+                control = functools.partial(control_loss, turns=side.turns, counts=counts, weight=weight)
+                items.append(LossItem(side.sample, side.turns, control))
+            else:
+                items.append(LossItem(side.sample, side.turns, loss, target if weight else None))
     return Minibatch(items)
 
 
@@ -61,7 +94,7 @@ class Sft:
 
     @property
     def _weight(self) -> float:
-        return self.recipe.rescoring if self.recipe.method == "cipr" else 0
+        return self.recipe.rescoring if self.recipe.method in ("cipr", "control") else 0
 
     def prepare(self, batch: Sequence[Pair]) -> list[Sides]:
         """This process's pairs, as tokens."""
@@ -69,7 +102,8 @@ class Sft:
         return [[ScoreRequest(s, self.encoder.encode(s, self._weight > 0)) for s in sides] for sides in own]
 
     def minibatches(self, pairs: Sequence[Sides], step: int) -> Iterator[Minibatch]:
-        yield _minibatch(pairs, self.distributed.all_reduce(_counts(pairs)), self._weight, self.divergence)
+        counts = self.distributed.all_reduce(_counts(pairs))
+        yield _minibatch(pairs, counts, self._weight, self.divergence, self.recipe.method == "control")
 
 
 class PairCollator:

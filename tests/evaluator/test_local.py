@@ -105,12 +105,12 @@ def test_bf16_does_not_round_close_tools_into_a_tie(demo, tmp_path):
 def test_greedy_replies_are_those_of_generate(tmp_path, architecture):
     dataset = build_records(tmp_path, [record(), record("Is it cold in Oslo, do you think?")])
     model = tiny.save(tmp_path / "model", architecture)
-    _, rows = run(dataset, model, tmp_path / "run", max_new_tokens=8)
+    _, rows = run(dataset, model, tmp_path / "run", max_new_tokens=70)
     policy, expected = Policy.load(model), []
     for pair in map(Pair.from_row, all_rows(dataset)):
         prompt = policy.prompt(pair.perturbed.messages[:-1], pair.perturbed.tools)
         tokens = policy.tokenizer.encode(prompt, add_special_tokens=False, return_tensors="pt")
-        new = policy.model.generate(tokens, max_new_tokens=8, do_sample=False)[0, tokens.shape[1] :]
+        new = policy.model.generate(tokens, max_new_tokens=70, do_sample=False)[0, tokens.shape[1] :]
         expected.append(policy.tokenizer.decode(new))
     assert [row["output"] for row in rows if row["baseline"]] == expected
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -140,6 +141,23 @@ def test_turns_are_reported_apart_and_skipped_rows_leave_both_sides(tmp_path):
     assert summary.skipped == {"reword-whitespace": 2}
     assert line(summary, "original", "no_call").accuracy.value == 1
     assert line(summary, "rewording", "no_call").failures == {"needless_call": 3}
+
+
+def test_a_rotation_gives_each_sample_its_share_and_a_lower_limit_keeps_it(tmp_path):
+    dataset = build_records(tmp_path, [record(f"Oslo  in {n} days?") for n in range(8)], suite="rewording")
+
+    def met(**settings):
+        out = tmp_path / str(settings["limit"])
+        run(dataset, out, lambda _: reply(OSLO), perturbation=("held-out",), rotate=3, **settings)
+        first = results(out)
+        regrade(out)
+        assert results(out) == first
+        return [(row["sample_id"], row["perturbation"]) for row in first if row["baseline"]]
+
+    samples, perturbations = zip(*(everything := met(limit=8)), strict=True)
+    assert list(Counter(samples).values()) == [3] * 8
+    assert list(Counter(perturbations).values()) == [6] * 4
+    assert set(met(limit=3)) < set(everything)
 
 
 def test_a_step_skipped_in_prepare_leaves_nothing_out(tmp_path):

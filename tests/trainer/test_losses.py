@@ -95,7 +95,7 @@ def test_it_is_zero_for_identical_interfaces(policy):
     assert consistency_kl(action_distribution(policy, pair_of(sample()).perturbed), sides[1]) > 1e-3
 
 
-@pytest.mark.parametrize("method", ["standard", "multi", "cipr"])
+@pytest.mark.parametrize("method", ["standard", "multi", "cipr", "control"])
 def test_the_objective_equals_the_plain_formula(policy, method):
     batch = [pair_of(sample()), pair_of(sample(messages=[user("Hi."), assistant(content="Hello there.")]))]
     recipe = Recipe(data="", model="", method=method, rescoring_weight=0.5)
@@ -114,6 +114,8 @@ def test_the_objective_equals_the_plain_formula(policy, method):
     read = [[action_distribution(policy, side) for side in (p.perturbed, p.canonical)] for p in batch]
     divergence = sum(consistency_kl(*sides) for sides in read) / 2 if method == "cipr" else torch.zeros(())
     expected = total / tokens + 0.5 * divergence
+    if method == "control":  # the first reference calls the first tool, and the second makes no call
+        expected = expected - 0.5 * (read[0][0].probabilities()[0] * read[1][0].probabilities()[-1]).log() / 2
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
         *(tiny.gradient(policy.model, value) for value in (loss, expected)), rtol=0, atol=1e-4

@@ -344,7 +344,7 @@ def test_a_mistake_gives_one_message(tmp_path, monkeypatch, model, data, argumen
 def test_the_shipped_recipes_load():
     paths = ROOT / "manifests/demo-recipe.yaml", ROOT / "study/recipe.yaml"
     recipes = [load_recipe(path, {"model": "any"}) for path in paths]
-    assert [recipe.data for recipe in recipes] == [str(ROOT / "out/demo"), str(ROOT / "out/study/data")]
+    assert [recipe.data for recipe in recipes] == [str(ROOT / "out/demo"), str(ROOT / "out/study/data/bfcl")]
 
 
 def test_training_imports_no_data_science_stack(model, data, tmp_path):
