@@ -67,9 +67,8 @@ def _tree_attention(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
-    # Rotary embeddings and caches leave states in float32. Each other layout would be compiled anew.
-    dtype = torch.bfloat16 if torch.is_autocast_enabled(query.device.type) else value.dtype
-    states = [each.to(dtype).contiguous() for each in (query, key, value)]
+    # Rotary embeddings leave queries and keys in float32. Each other layout would be compiled anew.
+    states = [each.to(value.dtype).contiguous() for each in (query, key, value)]
     with torch.autocast(query.device.type, enabled=False):
         output: Tensor = call_compiled(flex_attention, *states, block_mask=mask, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).contiguous()

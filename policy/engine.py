@@ -196,7 +196,7 @@ def _read_prompts(policy: Policy, prompts: Sequence[Tokens]) -> tuple[Tensor, _R
         return rows.extend(padded(prompts), mask), rows
     (logits, cache), nodes = read, padded(paths)
     for n, layer in enumerate(cache.layers):
-        # Under autocast they are cached in float32, and attention would cast them all for each token.
+        # Under autocast keys are float32, and attention would cast them all again for each token.
         states = (own.bfloat16() if policy.bf16 else own for own in (layer.keys, layer.values))
         cache.layers[n] = _RoomyLayer(*(own[0][:, nodes].transpose(0, 1) for own in states))
     return logits[[ends.index(path[-1]) for path in paths]], _Rows(model, mask, cache)
