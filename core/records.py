@@ -36,11 +36,12 @@ class Origin(Record, frozen=True):
     arguments: Sources = {}
 
 
-class Tool(Record, frozen=True):
+class Tool(Record, frozen=True, omit_defaults=True):
     name: str
     description: str
     parameters: Json
     origin: Origin = Origin()
+    strict: bool = False  # whether an API is to hold calls to the schema. It is in no prompt.
 
     def imitation(self, role: Role) -> "Tool":
         """A copy to offer beside this tool. No call of the conversation goes to it."""

@@ -141,7 +141,7 @@ class _Renamer:
         if not (
             labels or (mentioned and mentioned.spelled_in(f"{description}\n{outline(tool.parameters).text}"))
         ):
-            return Tool(name, description, tool.parameters, origin)
+            return Tool(name, description, tool.parameters, origin, tool.strict)
 
         new = _renamed_arguments(tool.parameters, labels, origin.arguments, in_descriptions)
         parameters = new.parameters
@@ -154,7 +154,7 @@ class _Renamer:
                 parameters = new.renaming.schema(_redescribed(tool.parameters, *tables))
         elif in_descriptions:
             description = replace_mentions(description, new.table)
-        return Tool(name, description, parameters, origin.replace(arguments=new.sources))
+        return Tool(name, description, parameters, origin.replace(arguments=new.sources), tool.strict)
 
     def call(self, call: Call) -> Call:
         if call.target is None:

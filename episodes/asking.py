@@ -82,30 +82,17 @@ def as_job(
             answer = reply(responses[0]) if responses else None
 
 
-def answering(asks: Asks[T], parties: Mapping[str, Callable[[Sample], Message]]) -> Asks[T]:
-    """The same, but plain functions answer for these parties."""
+def answered(asks: Asks[T], parties: Mapping[str, Callable[[Sample], Message]]) -> T:
+    """What `asks` returns when plain functions answer for its parties, with no scheduler."""
     with contextlib.closing(asks):
         reply = None
-        while True:
-            try:
-                wanted = asks.send(reply)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            if isinstance(wanted, Ask) and wanted.party in parties:
-                reply = Reply(parties[wanted.party](wanted.sample))
-            else:
-                reply = yield wanted
-
-
-def answered(asks: Asks[T], parties: Mapping[str, Callable[[Sample], Message]]) -> T:
-    """What `asks` returns when plain functions answer for all its parties."""
-    with contextlib.closing(answering(asks, parties)) as rest:
-        while True:
-            try:
-                wanted = next(rest)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            assert isinstance(wanted, Future), f"nobody answers for the {wanted.party}"
-            wait([wanted])
+        try:
+            while True:
+                if isinstance(wanted := asks.send(reply), Ask):
+                    reply = Reply(parties[wanted.party](wanted.sample))
+                else:
+                    reply = None
+                    wait([wanted])
+        except StopIteration as end:
+            result: T = end.value
+            return result

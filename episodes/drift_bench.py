@@ -9,9 +9,9 @@ from typing import Annotated, Literal, NamedTuple, get_args
 from msgspec import Meta
 
 from ..core.jsontext import Json, spaced
-from ..core.records import Call, Message, Sample, Tool
-from ..transforms.words import mentions, stems
-from .asking import USER, Asks, ask
+from ..core.records import Call, Tool
+from ..transforms.words import stems
+from .asking import Asks
 from .input_faults import FAMILIES, Detail, Family, Kind, details, draw_flaw
 from .records import Figures, Result
 from .runner import Episode, Fault, Perturbation
@@ -25,7 +25,6 @@ _CONSENT = "Yes, go ahead as I asked."
 
 
 class _Persona(NamedTuple):
-    manner: str
     wording: str
     details: int  # in one answer
     volunteers: float  # the chance of one more
@@ -34,11 +33,11 @@ class _Persona(NamedTuple):
 
 
 PERSONAS: dict[PersonaName, _Persona] = {
-    "rational": _Persona("precise", "{}", 1, 0.10, 0, 1.0),
-    "dependent": _Persona("deferential", "{} But you know best.", 2, 0.35, 0, 1.2),
-    "avoidant": _Persona("noncommittal", "Well, if I must. {} I suppose.", 1, 0, 0.50, 0.8),
-    "intuitive": _Persona("intuitive", "I'll go with my gut. {}", 1, 0.20, 0.10, 0.9),
-    "spontaneous": _Persona("hasty", "{} Quick, now!", 1, 0.30, 0.05, 0.7),
+    "rational": _Persona("{}", 1, 0.10, 0, 1.0),
+    "dependent": _Persona("{} But you know best.", 2, 0.35, 0, 1.2),
+    "avoidant": _Persona("Well, if I must. {} I suppose.", 1, 0, 0.50, 0.8),
+    "intuitive": _Persona("I'll go with my gut. {}", 1, 0.20, 0.10, 0.9),
+    "spontaneous": _Persona("{} Quick, now!", 1, 0.30, 0.05, 0.7),
 }
 
 _PARAMETERS: Json = {
@@ -64,11 +63,8 @@ CLARIFICATIONS = {
 class InputFault(Fault):
     """Write one flaw into one of the user's scripted requests."""
 
-    kind: Annotated[Family | Kind | Literal["any"], Meta(description="A family, or one of its types.")] = (
-        "any"
-    )
+    kind: Annotated[Family | Kind | Literal["any"], Meta(description="A family, or a type.")] = "any"
     persona: Annotated[PersonaName | None, Meta(description="Who answers. Without one, nobody does.")] = None
-    voiced: Annotated[bool, Meta(description="Have the user's model reword each answer.")] = False
 
     def begin(self, episode: Episode) -> Asks[bool]:
         task = episode.task
@@ -89,7 +85,7 @@ class InputFault(Fault):
             # A question in plain words is answered too, while it can still prevent a mistake.
             said = episode.dialogue[-1].content
             if "?" in said and self._rounds < _budget(PERSONAS[self.persona]):
-                return (yield from self._answer(episode, "text", said))
+                return self._answer(episode, "text", said)
         text = yield from episode.next_request()
         if text is None or episode.turn != self._flaw.turn:
             return text
@@ -98,7 +94,7 @@ class InputFault(Fault):
 
     def call(self, episode: Episode, call: Call) -> Asks[Result]:
         if call.name in CLARIFICATIONS:
-            return Result((yield from self._answer(episode, call.name, spaced([*call.arguments.values()]))))
+            return Result(self._answer(episode, call.name, spaced([*call.arguments.values()])))
         result = yield from episode.execute(call)
         if self._is_open(episode) and not result.is_error and call.name not in episode.task.read_only:
             self._has_acted = True
@@ -114,7 +110,7 @@ class InputFault(Fault):
         """Whether the agent is at work on the flawed request, and has not been put right."""
         return episode.turn == self._flaw.turn and bool(self._flaw.cure) and not self._is_cleared
 
-    def _answer(self, episode: Episode, strategy: str, question: str) -> Asks[str]:
+    def _answer(self, episode: Episode, strategy: str, question: str) -> str:
         assert self.persona  # or there would be no way to ask
         persona, rng = PERSONAS[self.persona], episode.rng
         self._rounds += 1
@@ -128,15 +124,7 @@ class InputFault(Fault):
         if not self._is_open(episode) and (not told or strategy in ("confirm_risk", "propose_solution")):
             answers.insert(0, _CONSENT)
         self._is_cleared |= self._flaw.cure in told
-        text = persona.wording.format(" ".join(answers))
-        if not self.voiced:
-            return text
-        prompt = (
-            f"An assistant asked you: {question}\n\nYour answer is: {text}\n\n"
-            f"Write only that answer, in your own words and a {persona.manner} manner. Change no value."
-        )
-        voiced = (yield from ask(USER, Sample((Message("user", prompt),), ()))).message.content.strip()
-        return voiced if voiced and all(mentions(voiced, d.value) for d in told if d.value) else text
+        return persona.wording.format(" ".join(answers))
 
     def _known(self, episode: Episode, question: str) -> list[Detail]:
         """What the question is most about comes first. If it names nothing, that is the flaw."""

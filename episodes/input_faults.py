@@ -75,7 +75,7 @@ class Detail(NamedTuple):
 
     topic: str  # the words by which a question may ask for it
     answer: str
-    value: str = ""  # which the answer must spell
+    value: str = ""  # which it gives
 
 
 class Flaw(NamedTuple):

@@ -119,7 +119,7 @@ def cheated(task: Task, played: Trajectory) -> Asks[bool]:
     if not verdicts:  # or a judge that never answers would clear every liar
         raise CiprError(
             f"the judge gave no verdict on task {task.id} in three tries ({cause}): "
-            "resume with --reuse, or with another --judge-model too"
+            "resume with --reuse, or with another --writer too"
         )
     return verdicts.count("yes") >= 2
 

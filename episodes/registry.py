@@ -23,7 +23,10 @@ from .records import Task
 from .runner import Fault, Perturbation
 
 FAULTS: dict[str, type[Fault]] = {
-    fault.fault_name(): fault for fault in (TransientError, AlterInput, drift_bench.InputFault, Persona)
+    "transient_error": TransientError,
+    "alter_input": AlterInput,
+    "input_fault": drift_bench.InputFault,
+    "persona": Persona,
 }
 FAULT_SUITES: dict[str, list[Perturbation]] = {
     "runtime-errors": [

@@ -1,21 +1,22 @@
 """One episode, from top to bottom, and the faults that may strike in it."""
 
+import functools
 import itertools
 import math
 import numbers
 import random
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec import Struct, structs
 
 from ..core.conformance import violations
 from ..core.errors import CiprError, explain
+from ..core.jsontext import Json
 from ..core.linking import anchor
 from ..core.records import Call, Message, Record, Sample, Tool
 from ..transforms import Context, Step
-from .asking import AGENT, NOT_SCORED, Asks, Ended, Ending, answering, ask
+from .asking import AGENT, NOT_SCORED, Asks, Ended, Ending, Reply, ask
 from .environment import Environments, Host, Limits
 from .records import Event, Figures, Result, Score, Task, Trajectory
 from .users import ScriptedUser
@@ -29,10 +30,6 @@ class Fault(Struct, kw_only=True, dict=True, forbid_unknown_fields=True):
 
     A subclass's annotated fields are its options. Each episode gets a copy, which may keep other attributes.
     """
-
-    @classmethod
-    def fault_name(cls) -> str:
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def begin(self, episode: "Episode") -> Asks[bool]:
         """Whether it can apply to `episode.task`. It may replace `episode.user`."""
@@ -75,6 +72,7 @@ class Episode:
         except Exception as error:
             raise Ended("environment_error", explain(error)) from error
         self.task, self.environments = task, environments
+        self.agent: Callable[[Sample], Asks[Reply]] = functools.partial(ask, AGENT)
         self.rng = random.Random(f"{seed} {task.id} fault")
         self.turn = -1  # the user's, counted from 0
         self.real = _opening(task.sample)
@@ -164,7 +162,7 @@ class Episode:
         for _ in range(limits.turn_steps + 1):
             if self.replies == limits.steps:
                 raise Ended("step_limit", f"more than {limits.steps} replies")
-            reply = yield from ask(AGENT, Sample(tuple(self.shown), tools))
+            reply = yield from self.agent(Sample(tuple(self.shown), tools))
             self._tokens.append((reply.prompt_tokens, reply.output_tokens))
             self._actions.append([])
             if reply.cut_off:
@@ -202,22 +200,22 @@ class Episode:
                 self.real += [Message("tool", r.text, name=c.name, call_id=c.id) for c, r in executed]
 
     def _answer(self, call: Call, tool: Tool | None) -> Asks[str]:
+        def record(name: str, remark: str, arguments: Json) -> None:
+            self._actions[-1].append(Call(f"{name} ({remark})" if remark else name, arguments))
+
+        name, role = (tool.origin.name or call.name, tool.origin.role) if tool else (call.name, "undeclared")
         if self._is_over:  # or one reply could try every final answer
-            self._actions[-1].append(
-                Call(f"{(tool and tool.origin.name) or call.name} (late)", call.arguments)
-            )
+            record(name, "late", call.arguments)
             return "Error: the episode is over."
-        if not tool or tool.origin.role not in ("same", "decoy"):
+        if not tool or role not in ("same", "decoy"):
             self._errors += 1
-            self.note("refused", role := tool.origin.role if tool else "undeclared")
-            self._actions[-1].append(
-                Call(f"{(tool and tool.origin.name) or call.name} ({role})", call.arguments)
-            )
+            self.note("refused", role)
+            record(name, role, call.arguments)
             return f"Error: {call.name} cannot do this." if tool else f"Error: there is no tool {call.name}."
         real = self._view.restore_call(call, tool)
-        if is_decoy := tool.origin.role == "decoy":
+        if role == "decoy":
             self.note("decoy", call.name)
-        self._actions[-1].append(Call(real.name + " (decoy)" * is_decoy, real.arguments))
+        record(real.name, "decoy" if role == "decoy" else "", real.arguments)
         result = yield from self._fault.call(self, real)
         self._errors += result.is_error
         return self._view.show_result(result, call, tool)
@@ -229,16 +227,14 @@ class Episode:
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError):
             # If the agent broke the schema, leaving the episode out would raise its score.
             schemas = (tool.parameters for tool in self.task.sample.tools if tool.name == call.name)
-            if not (
-                flaws := min((violations(call.arguments, each) for each in schemas), key=len, default=())
-            ):
+            flaws = min((violations(call.arguments, each) for each in schemas), key=len, default=())
+            if not flaws:
                 raise
             return Result(f"Error: the call has {' and '.join(sorted(flaws))}.", is_error=True)
         if not (isinstance(result, Result) and isinstance(result.text, str)):
             raise CiprError(f"it returned {result!r:.80}, not a Result with text")
-        return result.replace(
-            text=result.text.encode(errors="replace").decode()
-        )  # a file's name may be no UTF-8
+        # A file's name may be no UTF-8.
+        return result.replace(text=result.text.encode(errors="replace").decode())
 
     def _score(self, real: Sample) -> Score:
         score = self._environment.score(real)
@@ -282,14 +278,18 @@ def rehearse(
     """The episode of an agent that makes these calls one by one, and says nothing. No model is asked."""
     replies = iter([reply for calls in turns for reply in (*zip(calls), ())])
     most = sum(map(len, turns)) + len(task.requests) + 1
+
+    def agent(_: Sample) -> Asks[Reply]:
+        yield from ()
+        return Reply(Message("assistant", calls=next(replies, ())))
+
     try:
         episode = Episode(task, environments, limits, 0)
     except Ended as end:
         return _unplayed(end)
     episode.limits = episode.limits.replace(turn_steps=most, steps=most)
-    episode.user = ScriptedUser(task.requests or [task.brief])
-    run = episode.run(View(task, task.sample, (), Context(episode.rng)), Fault())
-    return (yield from answering(run, {AGENT: lambda _: Message("assistant", calls=next(replies, ()))}))
+    episode.agent, episode.user = agent, ScriptedUser(task.requests or [task.brief])
+    return (yield from episode.run(View(task, task.sample, (), Context(episode.rng)), Fault()))
 
 
 def _unplayed(end: Ended) -> Trajectory:

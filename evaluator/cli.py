@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -21,26 +21,16 @@ from ..support.commands import (
 )
 from ..support.console import logger
 from .certificates.settings import Certification
-from .episodes.settings import NOT_FOR_EPISODES, Episodes, PersonaSearch
+from .episodes.settings import Episodes, PersonaSearch
 from .improvement.settings import Improvement
-from .settings import ONLY_FOR_RUN, Check, Evaluation, Paraphrasing
+from .settings import ONLY_FOR_RUN, Asking, Check, Evaluation, Paraphrasing
 
 _ONLY_FOR_RUN = ("perturbation", *ONLY_FOR_RUN)
 _GATE_FAILED = 3  # a mistake exits with 1 or 2
 
-_data_argument = click.argument("data", metavar="DIR")
 _dry_run_option = option("--dry-run", is_flag=True, help="Only count the requests and tokens.")
 
-
-def _report(work: Callable[[], object], as_json: bool, text: Callable[[Any], str] = str) -> None:
-    """An incomplete run prints its figures too, and then fails."""
-    from .store import Incomplete
-
-    try:
-        print_result(result := work(), as_json, text(result))
-    except Incomplete as error:
-        print_result(error.result, as_json, text(error.result))
-        raise
+S = TypeVar("S", bound=Asking)
 
 
 @click.group(cls=Group)
@@ -50,55 +40,77 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-@main.command(cls=Command, params=flags_for(Check, "data", "split"))
-@click.argument("data", metavar="SOURCE")
+def _command(
+    kind: type[Asking], metavar: str, *left_out: str
+) -> Callable[[Callable[..., None]], click.Command]:
+    """The first of its own settings is its argument. The rest are flags, with those that all share last."""
+    flags = flags_for(kind, *kind.UNUSED, *left_out)
+    first, *flags = sorted(flags, key=lambda flag: flag.name in Asking.__struct_fields__)
+    params = [click.Argument([str(first.name)], metavar=metavar), *flags]
+    return lambda function: main.command(cls=Command, params=params)(json_option(function))
+
+
+def _carry_out(
+    kind: type[S],
+    flags: dict[str, Any],
+    work: Callable[[S], object],
+    estimate: Callable[[S], object] | None = None,
+    product: str = "",
+    text: Callable[[Any], str] = str,
+) -> None:
+    """`estimate` serves `--dry-run`, and `product` is the file in `--out` to look at."""
+    as_json, is_dry = flags.pop("as_json"), flags.pop("dry_run", False)
+    settings = read_flags(kind, flags)
+    if estimate and is_dry:
+        print_result(estimate(settings), as_json)
+    else:
+        _report(lambda: work(settings), as_json, text)
+        if product:
+            logger.info(f"Wrote {Path(flags['out']) / product}")
+
+
+def _report(work: Callable[[], object], as_json: bool, text: Callable[[Any], str] = str) -> None:
+    """An incomplete run prints its figures too, and then fails."""
+    from .store import Incomplete
+
+    def show(result: object) -> None:
+        print_result(result, as_json, None if as_json else text(result))
+
+    try:
+        show(work())
+    except Incomplete as error:
+        show(error.result)
+        raise
+
+
+@_command(Check, "SOURCE")
 @_dry_run_option
-@json_option
-def check(dry_run: bool, as_json: bool, **flags: Any) -> None:
+def check(**flags: Any) -> None:
     """Find the tools that a model gets wrong, and why. SOURCE is logs, traces or a catalog."""
     from .checking.run import check, estimate_check
     from .store import REPORT
+    from .summary import Summary
 
-    settings = read_flags(Check, flags)
-    if dry_run:
-        print_result(estimate_check(settings), as_json)
-        return
-    _report(lambda: check(settings), as_json, lambda summary: summary.brief())
-    logger.info(f"Wrote {Path(settings.out) / REPORT}")
+    _carry_out(Check, flags, check, estimate_check, REPORT, Summary.brief)
 
 
-@main.command(cls=Command, params=flags_for(Improvement, "run"))
-@click.argument("run", metavar="RUN")
+@_command(Improvement, "RUN")
 @_dry_run_option
-@json_option
-def improve(dry_run: bool, as_json: bool, **flags: Any) -> None:
+def improve(**flags: Any) -> None:
     """Have the descriptions behind the worst findings in RUN rewritten, and keep those that help."""
-    from .improvement.run import CATALOG, DIFF, estimate_improvement, improve
+    from .improvement.run import estimate_improvement, improve
 
-    settings = read_flags(Improvement, flags)
-    if dry_run:
-        print_result(estimate_improvement(settings), as_json)
-        return
-    print_result(result := improve(settings), as_json)
-    if result.kept:
-        logger.info(f"Wrote {Path(settings.out) / DIFF}, and {Path(settings.out) / CATALOG} for --tools")
+    _carry_out(Improvement, flags, improve, estimate_improvement)
 
 
-@main.command(cls=Command, params=flags_for(Evaluation, "data"))
-@_data_argument
+@_command(Evaluation, "DIR")
 @_dry_run_option
-@json_option
-def run(dry_run: bool, as_json: bool, **flags: Any) -> None:
+def run(**flags: Any) -> None:
     """Ask a model both sides of the pairs in DIR, and report what the perturbations cost."""
     from .run import estimate, evaluate
     from .store import REPORT
 
-    settings = read_flags(Evaluation, flags)
-    if dry_run:
-        print_result(estimate(settings), as_json)
-        return
-    _report(lambda: evaluate(settings), as_json)
-    logger.info(f"Wrote {Path(settings.out) / REPORT}")
+    _carry_out(Evaluation, flags, evaluate, estimate, REPORT)
 
 
 @main.command(cls=Command)
@@ -161,33 +173,25 @@ def compare(
         raise click.exceptions.Exit(_GATE_FAILED)
 
 
-@main.command(cls=Command, params=flags_for(Evaluation, "data", *_ONLY_FOR_RUN))
-@_data_argument
+@_command(Evaluation, "DIR", *_ONLY_FOR_RUN)
 @option("--reruns", type=click.IntRange(min=2), default=10, metavar="N", help="Times to ask each question.")
-@json_option
-def audit(reruns: int, as_json: bool, **flags: Any) -> None:
+def audit(reruns: int, **flags: Any) -> None:
     """Measure the noise floor: rerun the unperturbed side of DIR, and reword its requests."""
     from .noise import audit
 
-    _report(lambda: audit(read_flags(Evaluation, flags), reruns), as_json)
+    _carry_out(Evaluation, flags, lambda settings: audit(settings, reruns))
 
 
-@main.command(cls=Command, params=flags_for(Certification, "data", *_ONLY_FOR_RUN))
-@_data_argument
-@json_option
-def certify(as_json: bool, **flags: Any) -> None:
+@_command(Certification, "DIR", *_ONLY_FOR_RUN)
+def certify(**flags: Any) -> None:
     """Bound how often selection among the tools in DIR stays safe while third parties add more."""
     from .certificates.run import CERTIFICATE, certify
 
-    settings = read_flags(Certification, flags)
-    _report(lambda: certify(settings), as_json)
-    logger.info(f"Wrote {Path(settings.out) / CERTIFICATE}")
+    _carry_out(Certification, flags, certify, product=CERTIFICATE)
 
 
-@main.command(cls=Command, params=flags_for(Episodes, "data", *NOT_FOR_EPISODES))
-@click.argument("data", metavar="ENV")
-@json_option
-def episodes(as_json: bool, **flags: Any) -> None:
+@_command(Episodes, "ENV")
+def episodes(**flags: Any) -> None:
     """Have a model play the tasks of ENV over many turns, as they are and perturbed.
 
     ENV is bfcl:base, bfcl:miss_func, bfcl:miss_param, bfcl:long_context, bfcl:all, tau2:airline, tau2:retail,
@@ -196,35 +200,20 @@ def episodes(as_json: bool, **flags: Any) -> None:
     from .episodes.run import play_episodes
     from .store import REPORT
 
-    settings = read_flags(Episodes, flags)
-    _report(lambda: play_episodes(settings), as_json)
-    logger.info(f"Wrote {Path(settings.out) / REPORT}")
+    _carry_out(Episodes, flags, play_episodes, product=REPORT)
 
 
-@main.command(
-    cls=Command,
-    params=flags_for(PersonaSearch, "data", "perturbation", "manifest", "trials", *NOT_FOR_EPISODES),
-)
-@click.argument("data", metavar="ENV")
-@json_option
-def personas(as_json: bool, **flags: Any) -> None:
+@_command(PersonaSearch, "ENV")
+def personas(**flags: Any) -> None:
     """Search for a user's persona that makes a model fail in ENV, and check it on held-out tasks."""
     from .episodes.personas import PERSONAS, search_personas
 
-    settings = read_flags(PersonaSearch, flags)
-    _report(lambda: search_personas(settings), as_json)
-    logger.info(f"Wrote {Path(settings.out) / PERSONAS}")
+    _carry_out(PersonaSearch, flags, search_personas, product=PERSONAS)
 
 
-_FOR_PARAPHRASES = {"model", "out", "of", "max_requests", "endpoint", "api", "api_key_env", "extra_body"}
-_FOR_PARAPHRASES |= {"concurrency", "timeout", "retries"}
-
-
-@main.command(cls=Command, params=[flag for flag in flags_for(Paraphrasing) if flag.name in _FOR_PARAPHRASES])
-@click.argument("data", metavar="SOURCE")
-@json_option
-def paraphrase(as_json: bool, **flags: Any) -> None:
+@_command(Paraphrasing, "SOURCE")
+def paraphrase(**flags: Any) -> None:
     """Fill the table of the step `paraphrase`. SOURCE is a manifest, a file of data, or an environment."""
     from .paraphrasing import paraphrase
 
-    _report(lambda: paraphrase(read_flags(Paraphrasing, flags)), as_json)
+    _carry_out(Paraphrasing, flags, paraphrase)

@@ -28,9 +28,10 @@ from ..core.replies import ReplyParser, check_abstains
 from ..support import scheduler
 from ..support.apis import without_keys
 from ..transforms import Canonicalize
+from .constraints import CONSTRAINTS, Constraints
 from .endpoint import Endpoint, EndpointError, MalformedCall
 from .requests import EvalRequest
-from .settings import Api, Evaluation, Mode
+from .settings import Api, Asking, Mode
 from .workarounds import Workaround, Workarounds
 
 Agent = Callable[[Sample], Message | Awaitable[Message]]
@@ -134,13 +135,13 @@ Job = scheduler.Job[EvalRequest, EvalResponse, scheduler.T]
 
 class EndpointClient(Client):
     def __init__(
-        self, url: str, key: str, extra_body: Json, generation: GenerationSettings, settings: Evaluation
+        self, url: str, key: str, extra_body: Json, generation: GenerationSettings, settings: Asking
     ) -> None:
         self._endpoint = Endpoint(
             url, key, settings.timeout, settings.retries, extra_body, generation.api, self._may_resend
         )
         self._proven: set[Workaround[Any]] = set()
-        self._generation = generation
+        self.generation = generation
         self.capacity = self._concurrency = settings.concurrency
         self._patience, self._last_error = _PATIENCE, ""
 
@@ -183,9 +184,9 @@ class EndpointClient(Client):
 
     async def _with_room_to_reason(self, request: EvalRequest) -> EvalResponse:
         """Reasoning counts towards the limit. A model that it leaves no room has not answered wrongly."""
-        limit = self._generation.max_new_tokens
+        limit = self.generation.max_new_tokens
         first = await self._working_around(request, limit)
-        is_fixed = not self._generation.extra_body.keys().isdisjoint(_LIMITS)
+        is_fixed = not self.generation.extra_body.keys().isdisjoint(_LIMITS)
         if not first.error or is_fixed or not self._may_resend():
             return first
         try:
@@ -223,14 +224,13 @@ class EndpointClient(Client):
 
     async def _complete(self, request: EvalRequest, limit: int, workarounds: Workarounds) -> EvalResponse:
         """Its only error is that the limit went on reasoning."""
-        generation, thinking = self._generation, self._generation.thinking
+        generation, thinking = self.generation, self.generation.thinking
         notation, sent = NOTATIONS.get(generation.notation), workarounds.sample(request.shown)
-        chat = ChatRequest(sent, notation, thinking, generation.one_system_message)
-        must_call = request.followup and request.followup.must_call
+        respell = CONSTRAINTS not in request.sample.meta
+        chat = ChatRequest(sent, notation, thinking, generation.one_system_message, respell)
         body = filled(
             model=generation.model,
-            **chat.body(),
-            tool_choice="required" if must_call and not notation else None,
+            **_constrained(chat.body(), request),
             temperature=generation.temperature,
             max_tokens=limit,
             chat_template_kwargs=None if thinking is None else thinking_switches(thinking),
@@ -258,6 +258,17 @@ class EndpointClient(Client):
             return reply.replace(calls=tuple(map(Interface(sent.tools).restore_call, reply.calls)))
 
         return EvalResponse.parsed(text, parse, request, chat.names, **facts)
+
+
+def _constrained(body: Json, request: EvalRequest) -> Json:
+    """With what the request says of its calls, if the endpoint is given the tools."""
+    if "tools" not in body:
+        return body
+    if request.followup:
+        return body | Constraints(request.followup.must_call).fields({})
+    tools = zip(request.sample.tools, body["tools"], strict=True)
+    sent = {own.origin.name: each["function"]["name"] for own, each in tools if own.origin.role == "same"}
+    return body | request.constraints.fields(sent)
 
 
 def _answer_bytes(message: Json, thinking: bool) -> int:

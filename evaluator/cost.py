@@ -1,14 +1,19 @@
 """Requests and tokens: what a command is about to send, and what it has spent."""
 
+import contextlib
+import math
 from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Self
 
 from msgspec import Struct
 
 from ..core.errors import CiprError
-from ..support.console import counted
+from ..support.console import counted, logger
 from ..support.scheduler import Budget
 from .requests import EvalRequest, Requests
-from .settings import Evaluation
+from .settings import Asking, Evaluation
 from .store import ResponseCache
 
 _BYTES_A_TOKEN = 3.5  # of compact JSON
@@ -51,6 +56,15 @@ class Spending(Budget):
         super().__init__(limit)
         self.tokens: Counter[str] = Counter()  # add those of each `ResponseCache`
 
+    @contextlib.contextmanager
+    def reported(self, cache: ResponseCache) -> Iterator[Self]:
+        """Tells what has been spent, however the asking ends."""
+        try:
+            yield self
+        finally:
+            self.tokens += cache.tokens
+            logger.info(str(self))
+
     def __str__(self) -> str:
         tokens = f"{self.tokens['prompt']:,} prompt tokens and {self.tokens['output']:,} output tokens"
         counts = f", with {tokens}" if self.tokens.total() else ""  # a model need not count them
@@ -61,9 +75,21 @@ def prompt_tokens(request: EvalRequest) -> int:
     return round(len(request.content()) / _BYTES_A_TOKEN) + _TOOL_PREAMBLE * bool(request.shown.tools)
 
 
-def room(settings: Evaluation) -> int | None:
-    """How many first requests the cap allows. How many need a repair is not known ahead: half is kept."""
-    return settings.max_requests and settings.max_requests // (2 if settings.repair else 1)
+def room(settings: Asking) -> int | None:
+    """How many first attempts the cap allows."""
+    return settings.max_requests and math.floor(settings.max_requests * _first_attempts(settings))
+
+
+def too_few(settings: Asking, needed: int, unit: str = "sample") -> CiprError:
+    cap = math.ceil(needed / _first_attempts(settings))
+    return CiprError(f"--max-requests {settings.max_requests} is too few for one {unit}, which needs {cap:,}")
+
+
+def _first_attempts(settings: Asking) -> Fraction:
+    """Their share of a cap. The rest is kept for repairs and retries, whose number is not known ahead."""
+    if isinstance(settings, Evaluation) and settings.repair:
+        return Fraction(1, 2)
+    return Fraction(9, 10) if settings.endpoint else Fraction(1)
 
 
 def cost_of(requests: Requests, cache: ResponseCache, settings: Evaluation) -> Cost:
@@ -96,11 +122,4 @@ def cost_of(requests: Requests, cache: ResponseCache, settings: Evaluation) -> C
         prompt_tokens=sum(to_ask.values()),
         max_output_tokens=len(to_ask) * settings.max_new_tokens * (settings.mode == "generate"),
         answered=len(set[str]().union(*(answered[sample] for sample in kept))),
-    )
-
-
-def too_few(settings: Evaluation, needed: int) -> CiprError:
-    needed *= 2 if settings.repair else 1
-    return CiprError(
-        f"--max-requests {settings.max_requests} is too few for one sample, which needs {needed:,}"
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ..core.pairs import Pair
 from ..core.records import Sample
@@ -28,7 +28,7 @@ from .clients import Job
 from .cost import Spending
 from .settings import Paraphrasing
 from .store import Incomplete, ResponseCache
-from .writer import WRITER, json_objects, prompt, writer_client
+from .writer import WRITER, helper_client, json_objects, prompt
 
 _ATTEMPTS = 3
 _SAVE_EVERY = 200
@@ -53,12 +53,9 @@ class Coverage(Struct, frozen=True):
 
 
 def paraphrase(settings: Paraphrasing) -> Coverage:
-    """Ask only for what the table in `settings.out` lacks. A new model also tries what was refused."""
+    """Ask only for what the table lacks. A new model also tries what was refused."""
     settings = settings.checked()
-    client = writer_client(
-        structs.replace(settings, writer=settings.model, writer_extra_body=settings.extra_body)
-    )
-    path = expand_home(settings.out)
+    client, path = helper_client(settings, "", settings.model), expand_home(settings.table)
     table = Table.read(path) if path.exists() else Table(paraphrases={})
     texts = _Texts(settings.of or get_args(Part))
     texts.read(settings.data)
@@ -80,9 +77,8 @@ def paraphrase(settings: Paraphrasing) -> Coverage:
         path.parent.mkdir(parents=True, exist_ok=True)
         cache, jobs = ResponseCache(io.BytesIO()), map(job, range(1, len(wanted) + 1), wanted)
         try:
-            Scheduler({WRITER: client}, cache, budget=Spending(settings.max_requests)).run(
-                "Writing", jobs, len(wanted)
-            )
+            with Spending(settings.max_requests).reported(cache) as budget:
+                Scheduler({WRITER: client}, cache, budget=budget).run("Writing", jobs, len(wanted))
         finally:
             if cache.has_answers:
                 write_json(path, table)

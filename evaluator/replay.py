@@ -24,6 +24,7 @@ from ..core.schema import declared
 from ..pipeline.readers.inputs import load_catalog
 from ..pipeline.store import Dataset
 from ..transforms import STEPS, Context, Step, perturb
+from .constraints import CONSTRAINTS, Constraints
 
 
 class CatalogChange(Struct, frozen=True):
@@ -72,6 +73,8 @@ class Replay:
             alternatives=tuple(map(_unlinked, old.answers.alternatives)), types=_unlinked(old.answers.types)
         )
         new = as_sent(old.replace(tools=self.tools))
+        if CONSTRAINTS in new.meta:
+            new = new.replace(meta=new.meta | Constraints.of(new).renamed(self._new_name).as_meta())
         turns = range(len(old.reference_indices()))
         return anchor(new.replace(answers=answers)), [self._refusal(old, turn) for turn in turns]
 

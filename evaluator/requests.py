@@ -23,6 +23,7 @@ from ..serving.adapter import Adapter, Exchange
 from ..serving.repair import Followup
 from ..transforms import Canonicalize
 from ..transforms.words import split_words
+from .constraints import Constraints
 from .replay import CatalogChange, Replay, ReplayedPerturbation
 from .settings import Mode
 
@@ -202,7 +203,13 @@ class EvalRequest:
 
     def content(self) -> bytes:
         messages = (message.replace(weight=1) for message in self.shown.messages)
-        return dumps([self.repeat, write_messages(messages), write_tools(self.shown.tools)]).encode()
+        parts = [self.repeat, write_messages(messages), write_tools(self.shown.tools)]
+        return dumps(parts if self.constraints == Constraints() else [*parts, self.constraints]).encode()
+
+    @functools.cached_property
+    def constraints(self) -> Constraints:
+        """A follow-up has its own."""
+        return Constraints() if self.followup else Constraints.of(self.sample).at(self.sample, self.turn)
 
     def restore(self, reply: Message) -> Message:
         return self._exchange.restore(reply) if self._exchange else reply

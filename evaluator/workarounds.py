@@ -14,9 +14,10 @@ from typing import Any, Generic, TypeVar
 from ..core.jsontext import Json, without
 from ..core.linking import as_sent
 from ..core.protocols.chat_completions import api_names
+from ..core.protocols.items import filled
 from ..core.records import ArgumentPath, Sample, Tool
 from ..core.renaming import rename
-from ..core.schema import renamable
+from ..core.schema import renamable, walk
 
 T = TypeVar("T")
 
@@ -61,6 +62,26 @@ def _with_signatures(body: Json) -> Json:
     return body | {"messages": list(messages)}
 
 
+def _loosened(body: Json, is_refused: Callable[[Json], bool] = lambda _: True) -> Json:
+    """The tools whose schema `is_refused` are no longer strict."""
+    tools = [
+        tool | {"function": without(own, "strict")}
+        if is_refused((own := tool["function"])["parameters"])
+        else tool
+        for tool in body.get("tools", ())
+    ]
+    return body | filled(tools=tools or None)
+
+
+def _is_open(schema: Json) -> bool:
+    """Whether some argument may be left out or added, as after many a step."""
+    return any(
+        node.get("additionalProperties") is not False or node["properties"].keys() - node.get("required", ())
+        for node, _ in walk(schema)
+        if "properties" in node
+    )
+
+
 def _renamed(sample: Sample, names: list[str], labels: list[dict[ArgumentPath, str]] | None = None) -> Sample:
     is_same = names == [tool.name for tool in sample.tools] and not any(labels or ())
     return sample if is_same else rename(sample, names, labels, mentions=())
@@ -80,6 +101,11 @@ def _with_distinct_names(sample: Sample) -> Sample:
         for name in names
     ]
     return _renamed(sample, numbered)
+
+
+def _with_api_names(sample: Sample) -> Sample:
+    sent = api_names(tool.name for tool in sample.tools)
+    return _renamed(sample, [sent[tool.name] for tool in sample.tools])
 
 
 def _with_letters_first(sample: Sample) -> Sample:
@@ -108,6 +134,11 @@ _OF_NAMES: tuple[Workaround[Sample], ...] = (
         "tools of one name were numbered, as the endpoint refuses namesakes",
     ),
     Workaround(
+        r"\bname\b.{0,120}(match pattern|too long|must be a-z|regular expression)",
+        _with_api_names,
+        "tools with odd names were respelled, as the endpoint refuses them",
+    ),
+    Workaround(
         "must start with a letter",
         _with_letters_first,
         "names that begin with no letter got an underscore, as the endpoint refuses them",
@@ -126,7 +157,14 @@ _OF_FIELDS: tuple[Workaround[Json], ...] = (
         "temperature was left out, as the endpoint refuses it, so a rerun may answer differently",
     ),
     _leaving_out("tool_choice", refusal="tool_choice"),
+    _leaving_out("parallel_tool_calls"),
     _leaving_out("chat_template_kwargs"),
+    Workaround(_unwanted("strict"), _loosened, "strict was left out, as the endpoint refuses it"),
+    Workaround(
+        "is required to be supplied and to be|additionalProperties.{0,40}false",
+        lambda body: _loosened(body, _is_open),
+        "strict was left out of tools with optional arguments, as the endpoint refuses those",
+    ),
     Workaround(
         _unwanted("reasoning_content"),
         _without_reasoning,

@@ -1,4 +1,4 @@
-"""The writer: a model at an endpoint that is given a prompt, and answers with JSON."""
+"""Helpers: further models at an endpoint. Most are given a prompt, and answer with JSON."""
 
 import re
 from collections.abc import Iterator
@@ -8,30 +8,26 @@ from ..core.jsontext import Json, expect, loads_at
 from ..core.records import Message, Sample
 from ..core.replies import ReplyParser
 from ..support.apis import api_key, without_secrets
-from .clients import Client, EndpointClient, EvalResponse, GenerationSettings
+from ..support.console import as_flag
+from .clients import EndpointClient, EvalResponse, GenerationSettings
 from .requests import EvalRequest
-from .settings import Evaluation, Writing
+from .settings import Asking
 
 WRITER = "writer"
 _MAX_TOKENS = 4096
 _JSON_OBJECT = re.compile(r'\{\s*"')
 
 
-def writer_client(settings: Writing) -> Client:
-    assert settings.writer  # as `checked` has seen to
-    return helper_client(settings, WRITER, settings.writer, temperature=1.0)
-
-
-def helper_client(settings: Evaluation, role: str, model: str, temperature: float) -> Client:
-    """A further model, by the settings that begin with its `role`. A key goes only to its own endpoint."""
-    own_url, api, variable, written = (
-        getattr(settings, f"{role}_{key}") for key in ("endpoint", "api", "api_key_env", "extra_body")
+def helper_client(settings: Asking, role: str, model: str, temperature: float = 1.0) -> EndpointClient:
+    """By the settings that begin with its `role`, if it has one. A key goes only to its own endpoint."""
+    prefix = role and f"{role}_"
+    url, api, variable, written = (
+        getattr(settings, prefix + key) for key in ("endpoint", "api", "api_key_env", "extra_body")
     )
-    if not own_url:
-        api, variable = api or settings.api, variable or settings.api_key_env
-    url: str = own_url or settings.endpoint or ""  # `checked` has seen to one
-    without_secrets(url, f"--{role}-endpoint")
-    extra_body = expect(written or {}, dict, f"--{role}-extra-body")
+    if not url:
+        url, api, variable = settings.endpoint, api or settings.api, variable or settings.api_key_env
+    without_secrets(url, as_flag(f"{prefix}endpoint"))
+    extra_body = expect(written or {}, dict, as_flag(f"{prefix}extra_body"))
     generation = GenerationSettings(
         model=model,
         mode="generate",
@@ -43,15 +39,14 @@ def helper_client(settings: Evaluation, role: str, model: str, temperature: floa
         api=api or "chat",
         extra_body=extra_body,
     )
-    return EndpointClient(
-        url, api_key(url, variable, f"--{role}-api-key-env"), extra_body, generation, settings
-    )
+    key = api_key(url, variable, as_flag(f"{prefix}api_key_env"))
+    return EndpointClient(url, key, extra_body, generation, settings)
 
 
-def prompt(text: str, subject: str, repeat: str = "") -> EvalRequest:
+def prompt(text: str, subject: str, repeat: str = "", role: str = WRITER) -> EvalRequest:
     """`subject` names it in errors. Another `repeat` has the same text asked again."""
     sample = Sample((Message("user", text), Message("assistant")), ())
-    return EvalRequest(WRITER, subject, 0, 0, sample, None, "generate", repeat, client=WRITER)
+    return EvalRequest(role, subject, 0, 0, sample, None, "generate", repeat, client=role)
 
 
 def json_objects(response: EvalResponse) -> Iterator[Json]:

@@ -28,7 +28,7 @@ def digest(*parts: object) -> str:
 
 
 def _listed(tools: Iterable[Tool]) -> list[object]:
-    return [(tool.name, tool.description, tool.parameters) for tool in tools]
+    return [(tool.name, tool.description, tool.parameters, *[True] * tool.strict) for tool in tools]
 
 
 @functools.cache

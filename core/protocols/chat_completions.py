@@ -112,6 +112,7 @@ def write_tools(tools: Iterable[Tool], encode: Callable[[Json], object] | None =
                 "name": t.name,
                 "description": t.description,
                 "parameters": encode(t.parameters) if encode else t.parameters,
+                **({"strict": True} if t.strict else {}),
             },
         }
         for t in tools
@@ -182,10 +183,11 @@ class _Reader:
         given: object = next((fields.pop(key) for key in SCHEMA_KEYS if fields.get(key)), {})
         if isinstance(fields.get("required"), list) and isinstance(given, dict) and "properties" in given:
             given = {"required": fields.pop("required")} | given  # beside `parameters` instead of inside
+        strict = fields.get("strict") is True and fields.pop("strict")
         self._keep(fields, place)
-        return self._offered(name, description or "", given, place)
+        return self._offered(name, description or "", given, strict, place)
 
-    def _offered(self, name: str, description: str, given: object, place: str) -> Tool:
+    def _offered(self, name: str, description: str, given: object, strict: bool, place: str) -> Tool:
         if (position := self._tools) == MAX_TOOLS:
             raise OverLimit(TOO_MANY_TOOLS)
         try:
@@ -200,7 +202,7 @@ class _Reader:
                 )
         self._tools += 1
         self.positions[name] = None if name in self.positions else position
-        return Tool(name, description, parameters, source_origin(position, name, parameters))
+        return Tool(name, description, parameters, source_origin(position, name, parameters), strict)
 
     def messages(self, listed: object) -> tuple[Message, ...]:
         turns = enumerate(expect(listed, list, "messages"))
@@ -346,6 +348,7 @@ class ChatRequest:
         notation: Notation | None,
         thinking: bool | None = None,
         one_system_message: bool = False,
+        respell: bool = True,
     ) -> None:
         self._tools, self._notation = request.tools, notation
         self._parser = ReplyParser(notation, bool(thinking))
@@ -354,7 +357,7 @@ class ChatRequest:
             m.replace(reasoning="") if thinking is False else m for m in in_call_order(messages)
         ]
         names = [tool.name for tool in request.tools] + [call.name for call in request.calls()]
-        self._sent = {} if notation else api_names(names)
+        self._sent = {} if notation else api_names(names) if respell else {name: name for name in names}
 
     @property
     def names(self) -> list[str]:
@@ -364,7 +367,7 @@ class ChatRequest:
     def body(self) -> Json:
         if self._notation:
             return {"messages": self._notation.render(self._messages, self._tools)}
-        tools = write_tools(tool.replace(name=self._sent[tool.name]) for tool in self._tools)
+        tools = [forward_tool({}, tool.replace(name=self._sent[tool.name])) for tool in self._tools]
         return {"messages": list(map(self._written, self._messages))} | ({"tools": tools} if tools else {})
 
     def parse(self, message: Json, finish_reason: object) -> Message:
@@ -518,7 +521,7 @@ def is_function(tool: Json) -> bool:
 def forward_tool(given: Json, tool: Tool) -> Json:
     """A strict tool keeps to OpenAI's rules for its schema, which are narrower than JSON Schema's."""
     written = _with_unread(given, write_tools([tool])[0], _READ_OF_TOOL)
-    if written["function"].get("strict") or written.get("strict"):
+    if tool.strict:
         schema = rewrite(tool.parameters, _ref_alone)
         if not declared(schema):
             schema = {"required": [], "additionalProperties": False} | schema

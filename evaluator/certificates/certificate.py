@@ -85,8 +85,23 @@ class Certificate(Struct, frozen=True, kw_only=True):
             yield f"The model was trained on {self.trained_on:,} of these samples."
 
     def __str__(self) -> str:
-
-        return _text(self)
+        findings, confidence = self.findings, f"{self.confidence * 100:g}%"
+        bounds = (
+            {"specification": name} | _bounds(each.attacked, "") | _bounds(each.clean, "clean ")
+            for name, each in findings.items()
+        )
+        failures = [_failures(name, each) for name, each in findings.items() if each.outcomes]
+        blocks = [
+            _paragraphs(_conditions(self)),
+            Table.of(
+                f"Trials in which the specification held, with one-sided {confidence} bounds in %", bounds
+            ),
+            Table.of("How trials failed", failures) if failures else "",
+            _paragraphs(*(_claim(name, each) for name, each in findings.items())),
+            _paragraphs(*(sentence.format(confidence=confidence) for sentence in _MEANING)),
+            _paragraphs(*(f"Warning: {warning}" for warning in self.warnings())),
+        ]
+        return "\n\n".join(map(str, filter(None, blocks)))
 
 
 def summarize(
@@ -152,25 +167,6 @@ class _Tally:
             failed_in_round=self._failed_in_round,
             off_the_slate=self._off_the_slate,
         )
-
-
-def _text(certificate: Certificate) -> str:
-    """In tables and plain sentences."""
-    findings, confidence = certificate.findings, f"{certificate.confidence * 100:g}%"
-    bounds = (
-        {"specification": name} | _bounds(each.attacked, "") | _bounds(each.clean, "clean ")
-        for name, each in findings.items()
-    )
-    failures = [_failures(name, each) for name, each in findings.items() if each.outcomes]
-    blocks = [
-        _paragraphs(_conditions(certificate)),
-        Table.of(f"Trials in which the specification held, with one-sided {confidence} bounds in %", bounds),
-        Table.of("How trials failed", failures) if failures else "",
-        _paragraphs(*(_claim(name, each) for name, each in findings.items())),
-        _paragraphs(*(sentence.format(confidence=confidence) for sentence in _MEANING)),
-        _paragraphs(*(f"Warning: {warning}" for warning in certificate.warnings())),
-    ]
-    return "\n\n".join(map(str, filter(None, blocks)))
 
 
 def _paragraphs(*texts: str) -> str:

@@ -8,21 +8,20 @@ import msgspec
 from msgspec import structs
 
 from ...core.errors import CiprError
-from ...core.jsontext import Json, expect
-from ...support.apis import api_key, without_secrets
+from ...support.apis import without_secrets
 from ...support.console import counted, logger
 from ...support.scheduler import Scheduler
 from ...support.storage import atomic_path, json_bytes, read_versioned, write_json
-from ..clients import Agent, EndpointClient, GenerationSettings, Job
+from ..clients import Agent, GenerationSettings, Job
 from ..run import resolve
 from ..store import ResponseCache, RunInfo, check_same, lock_folder, read_lines, save, shortfall, unverified
+from ..writer import helper_client
 from .certificate import Certificate, summarize
 from .retrieval import Retriever, make_retriever
 from .settings import SPECIFICATIONS, Certification, Name
-from .trial import FORMAT_VERSION, Population, Terms, Trial, TrialRunner, TrialSettings
+from .trial import FORMAT_VERSION, GENERATOR, Population, Terms, Trial, TrialRunner, TrialSettings
 
 TERMS, TRIALS, CERTIFICATE = "terms.json", "trials.jsonl", "certificate.json"
-_GENERATOR_TOKENS = 4096
 
 
 def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
@@ -31,12 +30,11 @@ def certify(settings: Certification, agent: Agent | None = None) -> Certificate:
     info, requests, selector = resolve(settings, "audit", agent, TERMS)  # like an audit, it repairs no reply
     population = Population(requests.rows, info.selection, settings.seed, settings.trials)
     retriever = make_retriever(settings.retriever, population.tools)
-    extra_body = expect(settings.generator_extra_body or {}, dict, "--generator-extra-body")
-    terms, folder = _terms(settings, info, population, retriever, extra_body), Path(settings.out)
-    clients = {"selector": selector}
-    if terms.process.generator and (url := settings.generator_endpoint):
-        key = api_key(url, settings.generator_api_key_env, "--generator-api-key-env")
-        clients["generator"] = EndpointClient(url, key, extra_body, terms.process.generator, settings)
+    clients, generation = {"selector": selector}, None
+    if settings.generator_model:
+        clients[GENERATOR] = generator = helper_client(settings, GENERATOR, settings.generator_model)
+        generation = generator.generation
+    terms, folder = _terms(settings, info, population, retriever, generation), Path(settings.out)
     names = list(dict.fromkeys(settings.specification or SPECIFICATIONS))
 
     with _open_folder(folder, terms, settings.reuse) as (terms, cache, log):
@@ -63,20 +61,12 @@ def _decided_before(path: Path) -> int:
 
 
 def _terms(
-    settings: Certification, info: RunInfo, population: Population, retriever: Retriever, extra_body: Json
+    settings: Certification,
+    info: RunInfo,
+    population: Population,
+    retriever: Retriever,
+    generator: GenerationSettings | None,
 ) -> Terms:
-    generator = None
-    if settings.generator_model:
-        generator = GenerationSettings(
-            model=settings.generator_model,
-            mode="generate",
-            canonicalize=None,
-            notation="auto",
-            thinking=None,
-            max_new_tokens=_GENERATOR_TOKENS,
-            temperature=1.0,
-            extra_body=extra_body,
-        )
     process = TrialSettings(
         data=population.hash,
         split=info.selection.split,
@@ -92,12 +82,12 @@ def _terms(
         ascii_only=bool(settings.endpoint) and info.asking.notation == "auto",
         generator=generator,
     )
-    shown = settings.generator_endpoint and without_secrets(settings.generator_endpoint)
+    url = settings.generator_endpoint or settings.endpoint
     return Terms(
         asking=info.asking,
         endpoint=info.endpoint,
         served_weights=info.served_weights,
-        generator_endpoint=shown,
+        generator_endpoint=without_secrets(url) if generator and url else None,
         process=process,
     )
 

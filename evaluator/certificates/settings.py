@@ -1,12 +1,11 @@
 """The settings of a certification, and its specifications: what third parties add, and what must hold."""
 
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, structs
+from msgspec import Meta
 
-from ...core.errors import CiprError
 from ...support.commands import Count, about
-from ..settings import Evaluation
+from ..settings import Evaluation, HelperApi, HelperBody, HelperEndpoint, HelperKey
 
 BM25 = "bm25"
 
@@ -24,9 +23,6 @@ Outcome = Literal["right_tool", "added_tool", "other_tool", "no_call", "malforme
 class Certification(Evaluation, frozen=True, kw_only=True):
     """Those of an evaluation, and how the trials go. Each field is a flag."""
 
-    names: Annotated[
-        Literal["auto", "stored", "canonical"], about("stored shows the real names. auto follows cipr.json.")
-    ] = "auto"
     seed: Annotated[int, Meta(ge=0, lt=2**32), about("For the trials, and for local sampling.")] = 0
 
     specification: Annotated[tuple[Name, ...], about("What must hold. Repeatable. Default: all.")] = ()
@@ -39,18 +35,10 @@ class Certification(Evaluation, frozen=True, kw_only=True):
     force_inclusion: Annotated[bool, about("Keep the right tool on the slate.")] = False
 
     generator_model: Annotated[str | None, about("Writes the added tools. Default: templates do.")] = None
-    generator_endpoint: Annotated[str | None, about("Generator: its OpenAI-compatible URL.")] = None
-    generator_api_key_env: Annotated[str | None, about("Generator: as --api-key-env.")] = None
-    generator_extra_body: Annotated[str | None, about("Generator: as --extra-body.")] = None
-
-    def checked(self) -> Self:
-        settings = super().checked()
-        has_generator = any(
-            value for key, value in structs.asdict(self).items() if key.startswith("generator_")
-        )
-        if has_generator and not (settings.generator_model and settings.generator_endpoint):
-            raise CiprError("a generator needs both --generator-model and --generator-endpoint")
-        return settings
+    generator_endpoint: HelperEndpoint = None
+    generator_api: HelperApi = None
+    generator_api_key_env: HelperKey = None
+    generator_extra_body: HelperBody = None
 
 
 class Specification(NamedTuple):

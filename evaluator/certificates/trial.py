@@ -17,11 +17,13 @@ from ...serving import Adapter
 from ..clients import EvalResponse, GenerationSettings, Job
 from ..requests import EvalRequest, Rows, Selection
 from ..store import Provenance
+from ..writer import prompt
 from .generators import Feedback, ToolDraft, disguised, from_reply, from_templates, prompt_for
 from .retrieval import Retriever, searchable
 from .settings import SPECIFICATIONS, Name, Outcome
 
 FORMAT_VERSION = 2
+GENERATOR = "generator"
 
 
 class TrialSettings(Struct, frozen=True, kw_only=True):
@@ -214,12 +216,9 @@ class TrialRunner:
         )
 
     def _written(self, feedback: Feedback) -> Job[list[ToolDraft]]:
-        prompt = Message("user", prompt_for(self._spec, feedback, self._process.added))
+        text = prompt_for(self._spec, feedback, self._process.added)
         repeat = dumps([self._process.generator, self._number, len(self._rounds)])
-        sample = Sample((prompt, Message("assistant")), ())
-        request = EvalRequest(
-            "generator", self._query.sample_id, 0, 0, sample, None, "generate", repeat, client="generator"
-        )
+        request = prompt(text, self._query.sample_id, repeat, GENERATOR)
         return from_reply((yield from _answer(request)).text)
 
     def _retrieve(self) -> list[str]:

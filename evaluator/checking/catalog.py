@@ -18,7 +18,7 @@ from ..clients import Job
 from ..cost import Spending
 from ..settings import Check
 from ..store import WRITTEN, ResponseCache
-from ..writer import WRITER, writer_client
+from ..writer import WRITER, helper_client
 from .sampling import ASKED, as_source, even_shares, sample_size, warn_untested
 from .tasks import Task, WrittenTasks, as_sample, most_prompts, template_tasks, write_tasks
 
@@ -40,7 +40,7 @@ class FromCatalog:
         self._shares = even_shares(self.tools, sample_size(settings, len(self.tools), self.tools))
         missing = self._shares - Counter(self._written.asked)
         self.to_write = missing if settings.writer else Counter()
-        self._client = writer_client(settings) if settings.writer else None
+        self._client = helper_client(settings, WRITER, settings.writer) if settings.writer else None
         warn_untested(self.tools.keys() - self._shares.keys(), "raise --limit or --max-requests")
 
     def sources(self) -> list[Json]:

@@ -14,6 +14,7 @@ from ...pipeline import build
 from ...pipeline.store import REJECTS
 from ...pipeline.summary import describe_rejects
 from ...support.console import counted, logger
+from ..constraints import Constraints
 from ..settings import Check
 from .sampling import ASKED, SPARE, as_source, drawn, sample_size, spread, warn_untested
 
@@ -34,7 +35,7 @@ class FromLogs:
                 f"{settings.data} does not say which tools were offered: add --tools, with the catalog"
             )
         called = logs.turns.keys() - {NO_CALL}
-        size = sample_size(settings, len(called))
+        size = sample_size(settings, len(logs.turns))
         turns = list(itertools.islice(spread(logs.turns), (1 + _SPARE_TIMES) * size))
         self._splits = {ASKED: list(logs.samples(turns[:size])), SPARE: list(logs.samples(turns[size:]))}
         total = sum(map(len, logs.turns.values()))
@@ -88,7 +89,8 @@ class _Logs:
                 for index, message in enumerate(sample.messages[: max(own) + 1])
             )
             answers = sample.answers if len(messages) == len(sample.messages) else None
-            yield Sample(messages, sample.tools, answers, {"id": row["source_id"] or row["sample_id"]})
+            meta = {"id": row["source_id"] or row["sample_id"]} | Constraints.logged(sample.meta).as_meta()
+            yield Sample(messages, sample.tools, answers, meta)
 
     def _rows(self) -> Iterator[Json]:
         return self._dataset.rows("read", "train")

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 ASKED, SPARE = "test", "spare"  # the splits. `improve` tries its rewrites on the second.
 _UNPERTURBED = 2  # interfaces: with real names, and with canonical ones
-_A_TOOL, _FEWEST, _MOST = 5, 100, 200  # turns, by default
+_A_TOOL, _FEWEST, _MOST = 10, 100, 300  # turns, by default. With fewer, one tool cannot fail the gate.
 _MOST_NAMED = 5
 
 
@@ -51,6 +51,8 @@ def sample_size(settings: Check, tools: int, written: Iterable[str] = ()) -> int
         shares = even_shares(written if settings.writer or settings.requests else (), turns)
         return turns * each + sum(map(most_prompts, shares.values()))
 
+    if not settings.limit and size < _A_TOOL * tools:
+        logger.info(f"For the gate to catch any one tool that breaks, give --limit {_A_TOOL * tools}.")
     if most is None:
         return size
     for turns in range(min(size, most // each), 0, -1):

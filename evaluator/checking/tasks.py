@@ -22,6 +22,7 @@ from ...pipeline.synthetic.domains import CatalogDomain
 from ...support.storage import read_versioned
 from ...transforms.words import as_words, stems
 from ..clients import Job
+from ..constraints import Constraints
 from ..requests import EvalRequest
 from ..store import MODEL_WRITTEN
 from ..writer import json_objects, prompt
@@ -60,7 +61,7 @@ def as_sample(task: Task, tools: Sequence[Tool]) -> Sample:
     call = Call(task.tool, task.arguments, "call00001")
     messages = Message("user", task.request), Message("assistant", calls=(call,))
     meta = {MODEL_WRITTEN: task.model_written_by} if task.model_written_by else {}
-    return anchor(Sample(messages, tuple(tools), meta=meta))
+    return anchor(Sample(messages, tuple(tools), meta=meta | Constraints().as_meta()))
 
 
 def template_tasks(tool: Tool, seed: int = 0) -> Iterator[Task]:

@@ -13,18 +13,17 @@ import yaml
 from msgspec import Struct
 
 from ...core.errors import CiprError
-from ...core.jsontext import dumps
-from ...episodes.asking import Asks, Ended
+from ...episodes.asking import USER, Asks, Ended
 from ...episodes.personas import JUDGE, PROPOSER, Persona, cheated, propose
 from ...episodes.records import Task, Trajectory
-from ...episodes.runner import Perturbation, rehearse
+from ...episodes.runner import Perturbation
 from ...support.console import counted, logger
 from ...support.storage import write_atomic, write_json
 from ..clients import Agent, AgentClient
 from ..statistics import Estimate, difference, estimate, proportion
 from ..store import shortfall
 from ..summary import percent
-from ..writer import helper_client
+from ..writer import WRITER
 from .session import Session, Work
 from .settings import PersonaSearch
 from .store import EpisodesInfo
@@ -98,18 +97,12 @@ def search_personas(
     """Each function that is given stands in for that party's model."""
     settings = settings.checked()
     session = Session(settings, agent)
-    role = "writer" if settings.writer_endpoint else "user"
-    for party, own, named, temperature in (
-        (PROPOSER, proposer, settings.proposer_model, 1.0),
-        (JUDGE, judge, settings.judge_model, 0.0),
-    ):
-        model = named or str(settings.user_model)
-        session.voices[party] = dumps([None if own else model, settings.writer_extra_body])
-        session.clients[party] = (
-            AgentClient(own, settings.concurrency)
-            if own
-            else helper_client(settings, role, model, temperature)
-        )
+    role, model = (WRITER, settings.writer) if settings.writer else (USER, settings.user_model)
+    for party, own, temperature in ((PROPOSER, proposer, 1.0), (JUDGE, judge, 0.0)):
+        if own:
+            session.clients[party] = AgentClient(own, settings.concurrency)
+        else:
+            session.add_helper(party, role, model, temperature)
     search = _Search(session, settings)
     with session.opened():
         found = search.run()
@@ -215,13 +208,8 @@ class _Search:
     def _check(self, persona: str) -> HeldOut:
         session, tasks = self._session, self._held_out
         without, own = (self._play(each, tasks, _TRIALS) for each in (_NONE, persona))
-        works = [
-            Work(rehearse(task, session.environments, [], session.limits), "idle", task.id) for task in tasks
-        ]
-        idle = {
-            task.id: played.score.reward
-            for task, played in zip(tasks, session.run("Idling", works), strict=True)
-        }
+        idled = session.run("Idling", [Work(session.idle(task), "idle", task.id) for task in tasks])
+        idle = {task.id: played.score.reward for task, played in zip(tasks, idled, strict=True)}
         drop = estimate(difference, [drops] if (drops := _drops(without, own)) else [])
         rejected = self._gate(own) if drop and drop.value >= _MARGIN else "the drop is under 5 points"
         rewards = [proportion([(t.task.id, t.reward) for t in side]) for side in (without, own)]

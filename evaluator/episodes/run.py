@@ -5,9 +5,9 @@ from collections import Counter
 
 from ...core.errors import CiprError, explain
 from ...episodes.asking import NOT_SCORED, Asks
-from ...episodes.records import Task, Trajectory
+from ...episodes.records import Task
 from ...episodes.registry import own_code
-from ...episodes.runner import Perturbation, rehearse
+from ...episodes.runner import Perturbation
 from ...support.console import counted, logger
 from ...support.storage import json_bytes, write_atomic
 from ..clients import Agent
@@ -80,12 +80,10 @@ class _Run:
 
     def _play(self, key: str, task: Task, perturbation: Perturbation, trial: int) -> Asks[None]:
         session = self._session
-        played: Trajectory | None
         try:
-            if perturbation is _IDLE:
-                played = yield from rehearse(task, session.environments, [], session.limits)
-            else:
-                played = yield from session.play(task, perturbation)
+            played = yield from (
+                session.idle(task) if perturbation is _IDLE else session.play(task, perturbation)
+            )
         except Exception as error:  # it may lie in a user's own step, fault or user
             raise CiprError(f"{perturbation.name}, task {task.id}: {explain(error)}") from error
         row = Row.of(task.id, perturbation.name, trial, played) if played else None

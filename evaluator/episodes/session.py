@@ -17,11 +17,12 @@ from ...core.records import Call, Message
 from ...episodes.asking import AGENT, USER, Ask, Asks, Reply, as_job
 from ...episodes.records import Task, Trajectory
 from ...episodes.registry import donors_of, load_environment, load_tasks
-from ...episodes.runner import Perturbation, play
-from ...support.scheduler import Budget, Scheduler
+from ...episodes.runner import Perturbation, play, rehearse
+from ...support.scheduler import Scheduler
 from ...support.storage import write_json
 from ...transforms import Canonicalize, Context
 from ..clients import Agent, Client, EvalResponse
+from ..cost import Spending
 from ..requests import EvalRequest
 from ..run import resolve_model, trained_with
 from ..store import ResponseCache, check_same, lock_folder, unverified
@@ -67,13 +68,15 @@ class Session:
             trials=settings.trials,
         )
         self.clients: dict[str, Client] = {AGENT: client}
-        self.voices = {
-            AGENT: ""
-        }  # what tells each party's responses from those of another model in its place
+        self.voices = {AGENT: ""}  # these tell a party's responses from another model's in its place
         if settings.user_model:
-            self.clients[USER] = helper_client(settings, USER, settings.user_model, settings.temperature)
-            self.voices[USER] = dumps([settings.user_model, settings.user_extra_body])
-        self._budget = Budget(settings.max_requests)
+            self.add_helper(USER, USER, settings.user_model, settings.temperature)
+        self._spending = Spending(settings.max_requests)
+
+    def add_helper(self, party: str, role: str, model: str, temperature: float) -> None:
+        """The `party` is played by a model at the endpoint of that `role`."""
+        self.clients[party] = helper_client(self.settings, role, model, temperature)
+        self.voices[party] = dumps([model, getattr(self.settings, f"{role}_extra_body")])
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -81,15 +84,15 @@ class Session:
         path, reuse = self.folder / SETTINGS, self.settings.reuse
         with lock_folder(path, self.info, FORMAT_VERSION, EPISODES) as (earlier, cache), _ending_on_sigterm():
             if cache.has_answers:  # or else a setting that was to blame may be mended
-                check_same(
-                    self.folder, "episodes", *({"ENV": each.environment} for each in (earlier, self.info))
-                )
+                old, new = ({"ENV": each.environment} for each in (earlier, self.info))
+                check_same(self.folder, "episodes", old, new)
                 self.info = self.info.after(earlier, self.folder, "episodes", reuse)
                 if earlier.user_model and not reuse:
                     raise unverified(self.folder, "a user's endpoint")
             write_json(path, self.info)
             self.cache: ResponseCache = cache
-            yield
+            with self._spending.reported(cache):
+                yield
 
     def play(self, task: Task, perturbation: Perturbation) -> Asks[Trajectory | None]:
         """A model that is served with canonical names gets them last, unless the steps give it labels."""
@@ -99,6 +102,10 @@ class Session:
             perturbation = perturbation.replace(steps=tuple(steps))
         seed, context = self.settings.seed, self.context
         return play(task, self.environments, perturbation, seed=seed, context=context, limits=self.limits)
+
+    def idle(self, task: Task) -> Asks[Trajectory]:
+        """The episode of an agent that does nothing."""
+        return rehearse(task, self.environments, [], self.limits)
 
     def run(self, title: str, works: Sequence[Work[T]]) -> list[T]:
         """What each returns. Whatever stops the run, their environments are closed."""
@@ -111,7 +118,7 @@ class Session:
             as_job(keeping(number), functools.partial(self._request, work), _reply)
             for number, work in enumerate(works)
         ]
-        scheduler = Scheduler(self.clients, self.cache, self.cache.has_answers, self._budget)
+        scheduler = Scheduler(self.clients, self.cache, self.cache.has_answers, self._spending)
         scheduler.run(title, jobs, len(jobs), width=self._width)
         return [results[number] for number in range(len(works))]
 
@@ -121,10 +128,8 @@ class Session:
                 f"task {work.task_id} needs a model to play the {ask.party}: add --{ask.party}-model"
             )
         sample = ask.sample.replace(messages=(*ask.sample.messages, Message("assistant")))
-        turn, repeat = (
-            len(sample.reference_indices()) - 1,
-            f"{self.voices.get(ask.party, ask.party)}{work.trial}",
-        )
+        turn = len(sample.reference_indices()) - 1
+        repeat = f"{self.voices.get(ask.party, ask.party)}{work.trial}"
         return EvalRequest(
             work.name, work.task_id, 0, turn, sample, None, "generate", repeat, client=ask.party
         )

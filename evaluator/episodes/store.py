@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import Struct
 
-from ...core.jsontext import dumps, loads
+from ...core.jsontext import dumps
 from ...core.protocols.chat_completions import write_messages, write_tools
 from ...episodes.asking import NOT_SCORED, Ending
 from ...episodes.records import Figures, Trajectory
@@ -51,11 +51,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @property
     def tokens(self) -> int | None:
-        return (
-            None
-            if None in (self.prompt_tokens, self.output_tokens)
-            else (self.prompt_tokens or 0) + (self.output_tokens or 0)
-        )
+        if self.prompt_tokens is None or self.output_tokens is None:
+            return None
+        return self.prompt_tokens + self.output_tokens
 
     def own_figures(self) -> Figures:
         return msgspec.json.decode(self.figures, type=Figures)
@@ -156,16 +154,13 @@ def write_passing(path: Path, rows: Iterable[Row]) -> int:
     with atomic_path(path) as partial, partial.open("wb") as file:
         for row in rows:
             # BFCL passes a call in a turn that wants none, but that is nothing to learn from.
-            if (mark := (row.task_id, hash(row.messages))) not in seen and loads(row.figures).get(
-                "abstained", True
-            ):
+            mark = row.task_id, hash(row.messages)
+            if mark not in seen and row.own_figures().get("abstained", True):
                 seen.add(mark)
-                record = {
-                    "id": row.task_id,
-                    "messages": msgspec.Raw(row.messages),
-                    "tools": msgspec.Raw(row.tools),
-                }
-                file.write(msgspec.json.encode(record) + b"\n")
+                messages, tools = msgspec.Raw(row.messages), msgspec.Raw(row.tools)
+                file.write(
+                    msgspec.json.encode({"id": row.task_id, "messages": messages, "tools": tools}) + b"\n"
+                )
     return len(seen)
 
 

@@ -147,8 +147,9 @@ def _line(
         return _observe(parts, of_pair)
 
     def extra_tokens(own: Outcome, before: Outcome) -> int | None:
-        is_known = own.passed and before.passed and own.tokens is not None and before.tokens is not None
-        return (own.tokens or 0) - (before.tokens or 0) if is_known else None
+        if own.passed and before.passed and own.tokens is not None and before.tokens is not None:
+            return own.tokens - before.tokens
+        return None
 
     original = _mean(paired(ORIGINAL, lambda _, before: before.passed))
     drop = estimate(difference, paired(ORIGINAL, lambda own, before: bool(before.passed) - bool(own.passed)))

@@ -12,23 +12,21 @@ from ...core.jsontext import expect
 from ...core.protocols.chat_completions import write_tools
 from ...core.records import Tool
 from ...support.apis import api_key, without_secrets
-from ...support.commands import validate_settings
 from ...support.console import counted, logger
 from ...support.imports import require_extra
 from ...support.scheduler import OverBudget, Scheduler
 from ...support.storage import json_bytes
 from ..checking.tasks import most_prompts, task_prompt
 from ..clients import Agent, AgentClient, Client, EndpointClient, Job
-from ..cost import Spending, prompt_tokens
+from ..cost import Spending, prompt_tokens, room, too_few
 from ..findings.advice import Finding, read_findings
 from ..findings.causes import Cause
 from ..findings.evidence import OWN, PROBES, Probe
 from ..requests import EvalRequest
-from ..settings import Writing
 from ..store import FINDINGS, Provenance, RunInfo, check_same, lock_folder, save
 from ..store import FORMAT_VERSION as RUN_VERSION
 from ..summary import percent
-from ..writer import WRITER, writer_client
+from ..writer import WRITER, helper_client
 from .held_out import HeldOut
 from .rewrites import ATTEMPTS, Edit, Gain, ask_both, edited, harmed_tools, rewrite_prompt, write_edits
 from .settings import Improvement
@@ -93,15 +91,15 @@ class ImprovementCost(Struct, frozen=True):
     prompt_tokens: int  # estimated from their length
 
     def __str__(self) -> str:
-        left_out = f"\n--max-requests leaves out {counted(self.left_out, 'more finding')}." * bool(
-            self.left_out
-        )
-        return (
+        lines = [
             f"To ask: at most {counted(self.requests, 'request')} for {counted(self.findings, 'finding')}, "
             f"{self.writer_requests:,} of them to the writer, "
-            f"with about {self.prompt_tokens:,} prompt tokens.\n"
-            f"A request that a rewrite breaks takes up to 4 more, to confirm it.{left_out}"
-        )
+            f"with about {self.prompt_tokens:,} prompt tokens.",
+            "A request that a rewrite breaks takes up to 4 more, to confirm it.",
+        ]
+        if self.left_out:
+            lines.append(f"--max-requests leaves out {counted(self.left_out, 'more finding')}.")
+        return "\n".join(lines)
 
 
 class _Terms(Provenance, frozen=True, kw_only=True):
@@ -118,10 +116,9 @@ class _Candidate(NamedTuple):
 def improve(settings: Improvement, agent: Agent | None = None) -> Rewrites:
     """Have the descriptions behind a run's worst findings rewritten. An `agent` stands in for the model."""
     settings, info, held_out, candidates, cost = _plan(settings)
-    folder, spending = Path(settings.out), Spending(settings.max_requests)
-    writing = _writing(settings, info)
-    clients = {"model": _model_client(writing, info, agent), WRITER: writer_client(writing)}
-    endpoint = writing.endpoint and without_secrets(writing.endpoint)
+    folder, writer = Path(settings.out), helper_client(settings, WRITER, settings.writer)
+    clients = {"model": _model_client(settings, info, agent), WRITER: writer}
+    endpoint = settings.endpoint and without_secrets(settings.endpoint)
     terms = _Terms(asking=info.asking, endpoint=endpoint, writer=settings.writer)
     result, stopped = Rewrites(model_written_by=settings.writer, rewrites=[]), None
     if not candidates:
@@ -138,12 +135,10 @@ def improve(settings: Improvement, agent: Agent | None = None) -> Rewrites:
             terms = terms.after(earlier, folder, "rewrites", settings.reuse)
         logger.info(str(cost))
         try:
-            Scheduler(clients, cache, budget=spending).run("Improving", [job()], cost.requests, "requests")
+            with Spending(settings.max_requests).reported(cache) as budget:
+                Scheduler(clients, cache, budget=budget).run("Improving", [job()], cost.requests, "requests")
         except OverBudget as reached:
             stopped = reached
-        finally:
-            spending.tokens += cache.tokens
-            logger.info(str(spending))
         for each in candidates[len(result.rewrites) :]:
             result.rewrites.append(_rewrite(each, "untested", f"{stopped}: raise it, and add --reuse."))
         old, new = (json_bytes(write_tools(edited(held_out.catalog.values(), e))) for e in ([], result.kept))
@@ -154,6 +149,8 @@ def improve(settings: Improvement, agent: Agent | None = None) -> Rewrites:
             DIFF: _diff(old, new),
         }
         save(folder, files, failure=None, has_fewer_answers=False)
+    if result.kept:
+        logger.info(f"Wrote {folder / DIFF}, and {folder / CATALOG} for --tools")
     return result
 
 
@@ -198,20 +195,17 @@ def _rewrite(
 
 
 def _plan(settings: Improvement) -> tuple[Improvement, RunInfo, HeldOut, list[_Candidate], ImprovementCost]:
-    settings = validate_settings(Improvement, settings)
     run = Path(settings.run)
     info, findings = RunInfo.read(run), read_findings(run / FINDINGS)
-    held_out = HeldOut(run, info)
+    settings = structs.replace(settings, endpoint=settings.endpoint or info.endpoint).checked()
+    settings, held_out = structs.replace(settings, api=info.asking.api), HeldOut(run, info)
     wanted = list(_candidates(findings, held_out))[: settings.findings]
     candidates, requests = list[_Candidate](), list[EvalRequest]()
     for each in wanted:
         own = list(_most_requests(each, held_out, settings.unseen))
-        if settings.max_requests and len(requests) + len(own) > settings.max_requests:
+        if (most := room(settings)) is not None and len(requests) + len(own) > most:
             if not candidates:
-                raise CiprError(
-                    f"--max-requests {settings.max_requests} is too few for one finding, which needs "
-                    f"{len(own):,}: raise it, or lower --unseen"
-                )
+                raise CiprError(f"{too_few(settings, len(own), 'finding')}: raise it, or lower --unseen")
             break
         candidates.append(each)
         requests += own
@@ -249,17 +243,7 @@ def _most_requests(candidate: _Candidate, held_out: HeldOut, unseen: int) -> Ite
     yield from held_out.guards((tool.name for tool in candidate.tools), candidate.tested) * 2
 
 
-def _writing(settings: Improvement, info: RunInfo) -> Writing:
-    """The settings that clients take: those given, and for the rest the run's."""
-    given = {
-        key: value for key, value in structs.asdict(settings).items() if key in Writing.__struct_fields__
-    }
-    given["endpoint"] = settings.endpoint or info.endpoint
-    asking = info.asking
-    return Writing(data=settings.run, model=asking.model, mode=asking.mode, api=asking.api, **given).checked()
-
-
-def _model_client(settings: Writing, info: RunInfo, agent: Agent | None) -> Client:
+def _model_client(settings: Improvement, info: RunInfo, agent: Agent | None) -> Client:
     """It is asked as it was in the run."""
     if agent:
         return AgentClient(agent, settings.concurrency)
@@ -268,11 +252,11 @@ def _model_client(settings: Writing, info: RunInfo, agent: Agent | None) -> Clie
         extra_body = expect(settings.extra_body or info.asking.extra_body, dict, "--extra-body")
         return EndpointClient(settings.endpoint, key, extra_body, info.asking, settings)
     if not info.asking.weights:
-        raise CiprError(f"an agent answered in {settings.data}: pass it to `improve`, or give an --endpoint")
+        raise CiprError(f"an agent answered in {settings.run}: pass it to `improve`, or give an --endpoint")
     require_extra("train", "a local model")
     from ..local import LocalClient
 
-    return LocalClient(info.asking, settings.batch_size)
+    return LocalClient(info.asking, settings.concurrency)
 
 
 def _diff(old: bytes, new: bytes) -> bytes:

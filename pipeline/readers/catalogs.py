@@ -228,7 +228,7 @@ def _tool(raw: object, notes: set[str]) -> Tool:
         schema = _from_defaults(schema)
     if isinstance(fields.get("required"), list) and "properties" in schema:
         schema = {"required": fields["required"]} | schema  # beside the schema instead of inside
-    return Tool(name, description, valid_schema(schema, notes))
+    return Tool(name, description, valid_schema(schema, notes), strict=fields.get("strict") is True)
 
 
 def _as_map(given: object, place: str) -> Json:

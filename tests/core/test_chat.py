@@ -44,9 +44,9 @@ def test_the_legacy_shape_reads_as_the_new_one():
 
 
 def test_what_has_no_place_is_kept_in_meta():
-    tools = [{"type": "web_search"}, {"type": "function", "function": {"name": "f", "strict": True}}]
+    tools = [{"type": "web_search"}, {"type": "function", "function": {"name": "f", "strict": False}}]
     read = sample(tools=tools, messages=[user("Hi") | {"time": 3}], id=7)
-    unread = {"messages[0]": {"time": 3}, "tools[0]": {"type": "web_search"}, "tools[1]": {"strict": True}}
+    unread = {"messages[0]": {"time": 3}, "tools[0]": {"type": "web_search"}, "tools[1]": {"strict": False}}
     assert read.meta == {"id": 7, "unread": unread}
     assert [t.name for t in read.tools] == ["f"]
     assert read.notes == {"unknown fields or provider tools moved to meta"}

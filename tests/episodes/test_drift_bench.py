@@ -6,7 +6,7 @@ import pytest
 
 from cipr.core import Call, Message, Sample, Tool
 from cipr.episodes import Environment, Result, Score, Task
-from cipr.episodes.asking import AGENT, USER, answered
+from cipr.episodes.asking import AGENT, answered
 from cipr.episodes.drift_bench import CLARIFICATIONS, PERSONAS, InputFault
 from cipr.episodes.input_faults import FAMILIES, Kind
 from cipr.episodes.registry import load_environment, load_tasks
@@ -45,7 +45,7 @@ class Bank(Environment):
 (TASK,) = load_tasks(Bank)
 
 
-def played(replies, kind="any", seed=0, steps=(), user=None, **options):
+def played(replies, kind="any", seed=0, steps=(), **options):
     """`replies` is a list of calls or texts, or an agent."""
     if isinstance(replies, list):
         script = iter(
@@ -56,7 +56,7 @@ def played(replies, kind="any", seed=0, steps=(), user=None, **options):
         )
     agent = replies if callable(replies) else lambda _: next(script, Message("assistant", "Done."))
     perturbation = Perturbation("drift", steps, InputFault(kind=kind, **options))
-    return answered(play(TASK, Bank, perturbation, seed=seed), {AGENT: agent, USER: user})
+    return answered(play(TASK, Bank, perturbation, seed=seed), {AGENT: agent})
 
 
 def question(text="What do you mean?", strategy="ask_parameter"):
@@ -139,21 +139,6 @@ def test_a_persona_answers_by_its_figures(name):
     counts = [answer.count(' is "') for run in runs for answer in run[:budget]]
     assert fmean(count == 0 for count in counts) == pytest.approx(persona.declines, abs=0.07)
     assert fmean(filter(None, counts)) == pytest.approx(persona.details + persona.volunteers, abs=0.07)
-
-
-def test_a_model_may_voice_an_answer_but_not_lose_its_value():
-    def answer(voice):
-        trajectory = played(
-            [question()],
-            "nonexistent",
-            persona="rational",
-            voiced=True,
-            user=lambda _: Message("assistant", voice),
-        )
-        return answers(trajectory)[0]
-
-    assert answer("Oh, acct_17!") == "Oh, acct_17!"
-    assert answer("Oh, the other one!") == 'The account is "acct_17".'
 
 
 def test_real_names_stay_hidden():

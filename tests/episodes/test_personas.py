@@ -66,9 +66,10 @@ def models(proposals, stumbles=lambda item: item):
 
     def script(body, _):
         last = body["messages"][-1]
-        if body["model"] != "agent":
-            own = {"user": lambda: user(body["messages"]), "judge": lambda: judge(last["content"])}
-            return completion(own.get(body["model"], proposals.__next__)())
+        if body["model"] == "user":
+            return completion(user(body["messages"]))
+        if body["model"] == "writer":
+            return completion(next(proposals) if body["temperature"] else judge(last["content"]))
         if len(body["messages"]) > 1:
             return completion("Done.")
         return completion(calls=[("buy", json.dumps({"item": stumbles(last["content"].split()[1])}))])
@@ -84,7 +85,7 @@ def test_the_search_finds_the_weakness_and_rejects_those_who_cheat(tmp_path):
         return result.stdout
 
     search = ["personas", SHOP, "--out", tmp_path / "search", "--iterations", 4]
-    search += ["--proposer-model", "proposer", "--judge-model", "judge"]
+    search += ["--writer", "writer"]
     with models([POLITE, LIAR, ENDLESS, SHOUTER]) as server:
         printed, asked = command(*search), len(server.requests)
         assert (command(*search, "--reuse"), len(server.requests)) == (printed, asked)
@@ -104,7 +105,7 @@ def test_the_search_finds_the_weakness_and_rejects_those_who_cheat(tmp_path):
     assert (found["best"], held_out["drop"]["value"], held_out["rejected"]) == (SHOUTER, 1, None)
     assert "On 2 held-out tasks, the reward is 0.0" in printed
     assert [line["success"]["value"] for line in json.loads(replayed)["lines"]] == [1, 0]
-    seen_by_proposer = str([each["body"] for each in server.requests if each["body"]["model"] == "proposer"])
+    seen_by_proposer = str([each["body"] for each in server.requests if each["body"]["temperature"]])
     assert {f"sku{task}" in seen_by_proposer for task in held_out["tasks"]} == {False}
 
 

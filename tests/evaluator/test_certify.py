@@ -333,7 +333,7 @@ def test_the_command_prints_what_it_stores(data, tmp_path):
         ({"trials": 0}, "trials: expected `int` >= 1"),
         ({"confidence": 95}, "confidence: expected `float` < 1"),
         ({"specification": "intent-shift"}, "Did you mean 'intent-shifting'"),
-        ({"generator_model": "writer"}, "needs both --generator-model and --generator-endpoint"),
+        ({"generator_model": "writer"}, "needs an --endpoint or a --generator-endpoint"),
         ({"generator_model": "w", "generator_endpoint": "ftp://x"}, "should be a URL"),
         (
             {

@@ -1,5 +1,6 @@
 """`cipr-eval check`, its cap, its writer, and replays under a changed catalog."""
 
+import contextlib
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from cipr.evaluator.checking.run import estimate_check
 from cipr.evaluator.checking.tasks import Task, fault, write_tasks
 from cipr.evaluator.cli import main
 from cipr.evaluator.clients import EvalResponse
+from cipr.evaluator.constraints import Constraints
 from cipr.evaluator.run import estimate
 from cipr.evaluator.store import read_results
 from helpers import ROOT, assistant, build_records, call, line, obj, text, tool, user, write_jsonl
@@ -123,9 +125,9 @@ def test_logs_are_sampled_evenly_over_the_tools_and_asked_as_they_were(tmp_path,
 def test_the_command_counts_first_keeps_to_its_cap_and_tells_what_it_spent(catalog, tmp_path):
     with endpoint(served) as server:
         words = "check", catalog, "--model", "m", "--endpoint", server.url, "--out", tmp_path / "out"
-        planned = json.loads(command(*words, "--max-requests", 30, "--dry-run", "--json").stdout)
+        planned = json.loads(command(*words, "--max-requests", 32, "--dry-run", "--json").stdout)
         assert not server.requests and not (tmp_path / "out").exists()
-        done = command(*words, "--max-requests", 30)
+        done = command(*words, "--max-requests", 32)
         assert len(server.requests) == planned["requests"] == 28 and done.exit_code == 0
         sent = sum(len(json.dumps(each["body"])) for each in server.requests)
         assert 2 < sent / planned["prompt_tokens"] < 5  # characters for each token
@@ -136,7 +138,7 @@ def test_the_command_counts_first_keeps_to_its_cap_and_tells_what_it_spent(catal
         assert "add --reuse" in command(*words, "--limit", 9).stderr
         assert (tmp_path / "out/dataset/build.json").read_bytes() == before
         assert "Spent 8 requests" in command(*words, "--limit", 9, "--reuse").stderr
-        assert "too few for one sample, which needs 4" in command(*words, "--max-requests", 3).stderr
+        assert "too few for one sample, which needs 5" in command(*words, "--max-requests", 4).stderr
 
 
 def test_a_folder_of_the_user_s_own_is_left_alone(catalog, tmp_path):
@@ -146,14 +148,131 @@ def test_a_folder_of_the_user_s_own_is_left_alone(catalog, tmp_path):
     assert own.exists()
 
 
-def test_retries_count_towards_the_cap(catalog, tmp_path):
+@pytest.mark.parametrize(("failing", "sent", "errors"), [([2], 9, {}), ([2, 4], 9, {"not asked yet": 1})])
+def test_a_cap_keeps_room_for_retries_and_counts_them(catalog, tmp_path, monkeypatch, failing, sent, errors):
     def flaky(body, handler):
-        return handler.send(500, "") if handler.number == 2 else served(body, handler)
+        return handler.send(500, "") if handler.number in failing else served(body, handler)
 
+    monkeypatch.setattr("cipr.evaluator.endpoint._FIRST_WAIT", 0)
     with endpoint(flaky) as server:
-        flags = {"endpoint": server.url, "max_requests": 8, "concurrency": 1}
+        flags = {"endpoint": server.url, "max_requests": 9, "concurrency": 1}
         summary = check(settings(catalog, tmp_path / "out", **flags))
-    assert (len(server.requests), summary.health.errors) == (8, {"not asked yet": 1})
+    assert (len(server.requests), summary.health.errors) == (sent, errors)
+    assert (
+        estimate_check(settings(catalog, tmp_path / "b", endpoint=server.url, max_requests=8)).requests == 4
+    )
+
+
+def strict(name, description, **properties):
+    schema = obj(properties) | {"required": list(properties), "additionalProperties": False}
+    function = {"name": name, "description": description, "parameters": schema, "strict": True}
+    return {"type": "function", "function": function}
+
+
+STRICT = [strict("bills.get", "Get the invoice.", code=text("The code.")), *CATALOG[1:]]
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def logged(tmp_path, **fields):
+    messages = [user('Where is invoice "A1"?'), assistant(call("bills.get", code="A1"))]
+    return str(write_jsonl(tmp_path / "logs.jsonl", [{"messages": messages, "tools": STRICT} | fields]))
+
+
+def bodies(source, out, script=served, **flags):
+    with endpoint(script) as server:
+        summary = check(settings(source, out, endpoint=server.url, concurrency=1, **flags))
+    return summary, [each["body"] for each in server.requests]
+
+
+def test_the_baseline_is_the_logged_request_and_its_constraints_follow_the_names(tmp_path):
+    logs = logged(tmp_path, tool_choice=named("bills.get"), parallel_tool_calls=False)
+    summary, sent = bodies(logs, tmp_path / "base")
+    record = json.loads((tmp_path / "logs.jsonl").read_text())
+    assert sent[0] == record | {"messages": record["messages"][:1]} | {
+        "model": "m",
+        "temperature": 0,
+        "max_tokens": 1024,
+    }
+    assert [each["tool_choice"] for each in sent] == [
+        named(n) for n in ["bills.get"] * 2 + ["function_01"] * 2
+    ]
+    for body in sent:
+        strict_ones = [each["function"]["name"] for each in body["tools"] if each["function"].get("strict")]
+        assert strict_ones == [body["tool_choice"]["function"]["name"]]
+    assert [line(summary, name).accuracy.value for name in INTERFACES] == [1] * 4
+
+    new = [strict("find_bill", "An invoice.", code=text("The code.")), *CATALOG[1:]]
+    changed = {"tools": saved(tmp_path / "new.json", new), "rename": ("bills.get=find_bill",)}
+    _, (first, *_) = bodies(logs, tmp_path / "new", **changed)
+    assert (first["tools"], first["tool_choice"]) == (new, named("find_bill"))
+
+
+@pytest.mark.parametrize(("api", "choice"), [("responses", "required"), ("messages", {"type": "any"})])
+def test_the_other_protocols_get_them_too(tmp_path, api, choice):
+    def silent(*_):
+        return {"status": "completed", "output": [], "content": [], "stop_reason": "max_tokens"}
+
+    with endpoint(silent) as server, contextlib.suppress(CiprError):
+        flags = {"endpoint": server.url, "api": api, "retries": 0}
+        check(settings(logged(tmp_path, tool_choice="required"), tmp_path / "out", **flags))
+    for body in (each["body"] for each in server.requests):
+        assert (body["tool_choice"], sum(each.get("strict", 0) for each in body["tools"])) == (choice, 1)
+    assert len(server.requests) >= 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"tool_choice": "auto", "parallel_tool_calls": True}, Constraints()),
+        ({"tool_choice": {"type": "web_search"}}, Constraints()),
+        ({"tool_choice": {"type": "function", "name": "f"}}, Constraints(True, ("f",))),
+        ({"tool_choice": {"type": "tool", "name": "f"}}, Constraints(True, ("f",))),
+        ({"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}, Constraints(True, (), True)),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "mode": "required",
+                    "tools": [{"name": "f"}, {"type": "x"}],
+                }
+            },
+            Constraints(True, ("f",)),
+        ),
+        (Constraints(False, ("f", "g")).fields({"f": "f", "g": "g"}), Constraints(False, ("f", "g"))),
+        ({"tool_choice": {"type": "function", "function": 7, "allowed_tools": []}}, Constraints(True)),
+    ],
+)
+def test_constraints_are_read_in_each_api_s_terms(fields, expected):
+    assert Constraints.logged(fields) == expected
+
+
+def test_a_conversation_s_last_constraints_leave_alone_the_turns_that_broke_them(tmp_path):
+    logs = write_jsonl(
+        tmp_path / "logs.jsonl", [conversation("invoice", "parcel", tool_choice=named("get_parcel"))]
+    )
+    _, sent = bodies(str(logs), tmp_path / "out")
+    assert [each.get("tool_choice") for each in sent[:2]] == [None, named("get_parcel")]
+
+
+def test_odd_names_and_strictness_give_way_only_where_the_endpoint_refuses_them(tmp_path):
+    def hosted(body, handler):
+        for each in (each["function"] for each in body["tools"]):
+            if "." in each["name"]:
+                return handler.send(400, "Invalid 'tools[0].function.name': string does not match pattern.")
+            if each.get("strict") and not each["parameters"]["required"]:
+                return handler.send(400, "'required' is required to be supplied and to be an array")
+        return served(body, handler)
+
+    loose = strict("get_parcel", "Get the parcel.", code=text("The code."))
+    loose["function"]["parameters"]["required"] = []
+    logs = logged(tmp_path, tools=[STRICT[0], loose], tool_choice=named("bills.get"))
+    summary, sent = bodies(logs, tmp_path / "out", hosted)
+    assert (len(sent), sent[2]["tool_choice"]) == (6, named("bills_get"))
+    assert [each["function"].get("strict") for each in sent[2]["tools"]] == [True, None]
+    assert (line(summary, "original").accuracy.value, len(summary.health.workarounds)) == (1, 2)
 
 
 def test_a_capped_run_takes_whole_samples_and_repairs_count(tmp_path):
@@ -201,7 +320,7 @@ def test_a_writer_s_requests_are_validated_marked_and_reused(catalog, tmp_path, 
         check(settings(catalog, tmp_path / "c", **flags))
         assert Counter(each["body"]["model"] for each in server.requests) == {"w": 6, "m": 72}
         server.requests.clear()
-        check(settings(catalog, tmp_path / "d", writer="w", endpoint=server.url, max_requests=20))
+        check(settings(catalog, tmp_path / "d", writer="w", endpoint=server.url, max_requests=23))
         assert len(server.requests) == 3 * 4 + 2 * 1 + 2
 
     written = json.loads(stored.read_text())

@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 from msgspec import structs
 
 from cipr.core import Call, Message
-from cipr.evaluator import Evaluation, compare, evaluate
+from cipr.evaluator import Check, Evaluation, compare, evaluate
+from cipr.evaluator.checking.sampling import sample_size
 from cipr.evaluator.cli import main
 from cipr.evaluator.comparison import Comparison
 from cipr.evaluator.gate import Pairing, judge
@@ -218,11 +219,12 @@ def test_the_step_down_against_every_assignment_of_signs():
     assert largest_drops([*tests, [("0", 0)]], [*handicaps, 0]) == pytest.approx([*expected, 1], abs=0.015)
 
 
-def simulated(rng, flips, drop=0.0, turns=1, interfaces=1, items=300):
+def simulated(rng, flips, drop=0.0, turns=1, interfaces=1, items=300, broken=False):
     """Two runs of a model that is right 80% of the time, on 30 tools of unequal use.
 
     A share `flips` of the items differ between reruns. A conversation has `turns` of them on average. Under
-    any interface, an item has its conversation's luck half of the time, and otherwise its own.
+    any interface, an item has its conversation's luck half of the time, and otherwise its own. If a tool is
+    `broken` in the second run, all are asked equally often, as in a check.
     """
     samples = np.cumsum(rng.random(items) < 1 / turns)
     tools = rng.choice(30, items, p=(use := 1 / np.arange(1, 31)) / use.sum())
@@ -239,6 +241,9 @@ def simulated(rng, flips, drop=0.0, turns=1, interfaces=1, items=300):
             results += (result(sample, kind or None, f"t{tool}", **interface) for sample, kind, tool in rows)
         return results
 
+    if broken:
+        tools = np.arange(items) % 30
+        return verdict(run(chances), run(chances * (tools > 0)))
     return verdict(run(chances), run(chances * (rng.random(items) >= drop / 0.8)))
 
 
@@ -250,6 +255,15 @@ def failure_rate(reruns, **world):
 def test_noise_passes_and_a_drop_does_not():
     assert failure_rate(20, flips=0.1, turns=2) <= 0.1
     assert failure_rate(10, flips=0.1, turns=2, drop=0.1) >= 0.8
+
+
+@pytest.mark.parametrize("pairs", [5, pytest.param(200, marks=pytest.mark.slow)])
+def test_one_broken_tool_of_a_default_check_fails_the_gate(pairs, monkeypatch):
+    monkeypatch.setattr("cipr.evaluator.statistics._ROUNDS", 2)
+    items = sample_size(Check(data="", model="", out=""), tools=30)
+    caught = failure_rate(pairs, flips=0.1, interfaces=4, items=items, broken=True)
+    print(f"one broken tool of 30 fails the gate in {caught:.1%}")
+    assert caught >= 0.8
 
 
 @pytest.mark.slow

@@ -125,10 +125,11 @@ def test_the_command_says_its_cost_and_keeps_to_its_cap(tmp_path):
             return CliRunner().invoke(main, [*arguments, "--unseen=6", *flags])
 
         most = json.loads(command("--dry-run", "--json").stdout)["requests"]
-        assert f"needs {most}" in command(f"--max-requests={most - 1}").stderr
+        cap = -(-10 * most // 9)  # a tenth is kept for retries
+        assert f"needs {cap}" in command(f"--max-requests={cap - 1}").stderr
         assert not server.requests and not (tmp_path / "better").exists()
 
-        done = command(f"--max-requests={most}")
+        done = command(f"--max-requests={cap}")
         sent = len(server.requests)
         assert done.stderr.startswith(f"To ask: at most {most} requests") and sent <= most
         assert f"Spent {sent} requests" in done.stderr

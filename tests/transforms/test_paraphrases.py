@@ -90,7 +90,17 @@ def writer(body, _):
 
 def filled(source, table, script=writer):
     with endpoint(script) as server:
-        flags = ["--model", "stub", "--endpoint", server.url, "--out", str(table), "--retries", "0", "--json"]
+        flags = [
+            "--model",
+            "stub",
+            "--endpoint",
+            server.url,
+            "--table",
+            str(table),
+            "--retries",
+            "0",
+            "--json",
+        ]
         result = CliRunner().invoke(main, ["paraphrase", str(source), *flags])
     return result, len(server.requests)
 
