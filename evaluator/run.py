@@ -34,7 +34,7 @@ from .findings.evidence import Evidence
 from .repair import after_repair, follow_up
 from .replay import CatalogChange
 from .report import Flips, report_page
-from .requests import EvalRequest, Requests, Rows, select
+from .requests import EvalRequest, Requests, Rows, Selection, select
 from .scoring import Verdict, compared, result_of, score
 from .settings import ONLY_FOR_RUN, Evaluation
 from .store import (
@@ -86,15 +86,13 @@ def execute(settings: Evaluation, resolved: "ResolvedSettings", spending: Spendi
         rows = requests.by_row() if client.batched else requests.by_interface()
         jobs, stopped = (ask(row, info.repair) for row in rows), None
         try:
-            scheduler = Scheduler({"model": client}, cache, cache.has_answers, spending)
-            scheduler.run("Asking", jobs, cost.requests, "requests")
+            with spending.reported(cache):
+                scheduler = Scheduler({"model": client}, cache, cache.has_answers, spending)
+                scheduler.run("Asking", jobs, cost.requests, "requests")
         except OverBudget as reached:  # by retries or repairs. Whether too much is missing is judged as ever.
             logger.warning(str(reached))
         except CiprError as error:
             stopped = error
-        finally:
-            spending.tokens += cache.tokens
-            logger.info(str(spending))
         return _grade(folder, info, requests, cache, stopped)
 
 
@@ -112,9 +110,8 @@ def regrade(run: str | Path, data: str | Path | None = None) -> Summary:
     if info.command != "run":
         raise CiprError(f"{folder} holds an audit: its own command grades it again, and asks nothing twice")
     old, adapter = info.selection, info.asking.canonicalize
-    names = [each.name for each in old.perturbations]
     dataset = Dataset(data) if data else info.dataset(folder)
-    selection = select(dataset, names, old.split, old.limit, adapter, old.change, old.rotate)
+    selection = _selected_again(info, dataset, old.limit)
     if not info.has_real_original:  # it keeps its lines, since it has no outputs for others
         baselines = {each.name: each.baseline for each in old.perturbations}
         kept = [
@@ -188,18 +185,15 @@ def resolve(
     names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
     logger.info(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
     provenance, client = resolve_model(settings, agent, trained, adapter, stored)
-    folder = Path(settings.model_dir or settings.model)
     info = RunInfo(
         command=command,
         asking=provenance.asking,
         endpoint=provenance.endpoint,
         served_weights=provenance.served_weights,
-        selection=structs.replace(selection, folder=location_of(dataset, Path(settings.out))),
-        trained_on=_trained_on(trained, folder, requests.rows, selection.perturbations[0].name),
+        selection=selection,
         repair=settings.repair,
-        outdated=_outdated(requests),
-        written_by=_writers(requests.rows, selection.perturbations[0].name),
     )
+    info = _with_rows(info, settings, dataset, requests, trained)
     if replay := requests.replay:
         for cause, turns in info.outdated.items():
             logger.warning(f"no reply can be right in {counted(turns, 'turn')}: {cause}")
@@ -253,19 +247,30 @@ def reselect(
     resolved: ResolvedSettings, settings: Evaluation, dataset: Dataset, limit: int | None
 ) -> ResolvedSettings:
     """The same model and perturbations, on other rows."""
-    info, old = resolved.info, resolved.info.selection
-    names, adapter = [each.name for each in old.perturbations], info.asking.canonicalize
-    selection = select(dataset, names, old.split, limit, adapter, old.change, old.rotate)
-    requests = Requests(selection, adapter, settings.mode)
+    info = structs.replace(resolved.info, selection=_selected_again(resolved.info, dataset, limit))
+    requests = Requests(info.selection, info.asking.canonicalize, settings.mode)
     trained = _model_info(settings, bool(info.asking.weights)) if info.trained_on else None
-    info = structs.replace(
+    return ResolvedSettings(_with_rows(info, settings, dataset, requests, trained), requests, resolved.client)
+
+
+def _selected_again(info: RunInfo, dataset: Dataset, limit: int | None) -> Selection:
+    old, adapter = info.selection, info.asking.canonicalize
+    names = [each.name for each in old.perturbations]
+    return select(dataset, names, old.split, limit, adapter, old.change, old.rotate)
+
+
+def _with_rows(
+    info: RunInfo, settings: Evaluation, dataset: Dataset, requests: Requests, trained: ModelInfo | None
+) -> RunInfo:
+    """With what a run records of its rows."""
+    rows, first = requests.rows, info.selection.perturbations[0].name
+    return structs.replace(
         info,
-        selection=structs.replace(selection, folder=location_of(dataset, Path(settings.out))),
-        trained_on=_trained_on(trained, Path(settings.model_dir or settings.model), requests.rows, names[0]),
+        selection=structs.replace(info.selection, folder=location_of(dataset, Path(settings.out))),
+        trained_on=_trained_on(trained, Path(settings.model_dir or settings.model), rows, first),
         outdated=_outdated(requests),
-        written_by=_writers(requests.rows, names[0]),
+        written_by=_writers(rows, first),
     )
-    return ResolvedSettings(info, requests, resolved.client)
 
 
 def _outdated(requests: Requests) -> dict[str, int]:

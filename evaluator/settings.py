@@ -46,7 +46,7 @@ class Asking(Struct, frozen=True, kw_only=True):
         for key in given:
             role = key.partition("_")[0]
             if key in self.UNUSED:
-                raise CiprError(f"{type(self).__name__} takes no {as_flag(key)}")
+                raise CiprError(f"this command takes no {as_flag(key)}")
             if key in ("extra_body", "api") and not settings.endpoint:
                 raise CiprError(f"{as_flag(key)} needs an --endpoint")
             if role in _HELPERS and not getattr(settings, _HELPERS[role]):

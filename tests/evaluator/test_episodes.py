@@ -301,7 +301,7 @@ def test_a_model_trained_on_canonical_names_gets_them(tmp_path):
         ({"environment": "toys:locksmith"}, "", "subclass of cipr.episodes.Environment"),
         ({"perturbation": ("typo",)}, "", "Did you mean 'typos'"),
         ({"task": ("Adam",)}, "", "has no task 'Adam'"),
-        ({"repair": True}, "", "take no --repair"),
+        ({"repair": True}, "", "takes no --repair"),
         ({"user_endpoint": "http://127.0.0.1:1"}, "", "needs a --user-model"),
         ({}, "perturbations: {a: [typo]}", r"m.yaml:1: perturbations.a\[0\]: unknown step or fault"),
         ({}, "perturbations: {a: [transient_error: {kind: slow}]}", "unknown value 'slow'"),

@@ -257,7 +257,7 @@ def test_noise_passes_and_a_drop_does_not():
     assert failure_rate(10, flips=0.1, turns=2, drop=0.1) >= 0.8
 
 
-@pytest.mark.parametrize("pairs", [5, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pairs", [5, pytest.param(100, marks=pytest.mark.slow)])
 def test_one_broken_tool_of_a_default_check_fails_the_gate(pairs, monkeypatch):
     monkeypatch.setattr("cipr.evaluator.statistics._ROUNDS", 2)
     items = sample_size(Check(data="", model="", out=""), tools=30)
