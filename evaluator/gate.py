@@ -26,7 +26,7 @@ LEVEL = 0.04  # of false alarms: under 5%, as the test is exact only as far as i
 ALL = "all interfaces"
 _SMALL = 0.05  # a change in accuracy that users would not want to miss
 _HANDICAP = 0.9  # of most tests, in standard errors
-_SHAKEN, _SHAKEN_SAMPLES = 0.6, 7  # noise seldom changes this share of a tool's answers, in this many
+_SHAKEN_SAMPLES = 7  # with fewer, a tool would only take from the other tests' level
 _STEEP, _STEEP_SAMPLES = 0.5, 3  # a tool that loses this share, and this many, deserves a look
 _TOOLS_NAMED = 3
 # By whether the turn should call, in the order of `_scores`. One that should not is right if it abstains.
@@ -288,21 +288,24 @@ class _Family:
     def p_values(self, sign: int = 1) -> list[float]:
         """Of drops, or with the other `sign` of gains."""
         differences = list(self.differences(sign))
-        return largest_drops(differences, list(map(_handicap, self.turns, differences)))
+        noise = _changed(differences[0])[0]
+
+        def handicap(test: Test, changes: Observations) -> float:
+            """Overall accuracy has none, and nor has a tool with far more changed answers than the rest."""
+            (scope, _, measure), (share, samples) = test, _changed(changes)
+            is_shaken = share >= noise + _STEEP and samples >= _SHAKEN_SAMPLES
+            return 0 if is_shaken or (scope, measure) == ("overall", "accuracy") else _HANDICAP
+
+        return largest_drops(differences, list(map(handicap, self.turns, differences)))
 
 
-def _handicap(test: Test, changes: Observations) -> float:
-    """Overall accuracy has none, and nor has a test whose answers have mostly changed.
-
-    Which way a sample changed is left out of that, so the sign-flip test stays exact.
-    """
-    scope, _, measure = test
+def _changed(changes: Observations) -> tuple[float, int]:
+    """The share of the turns, and the number of samples. It is blind to signs, so the test stays exact."""
     by_sample: dict[str, float] = defaultdict(float)
     for sample, change in changes:
         by_sample[sample] += change
     sizes = [abs(change) for change in by_sample.values() if change]
-    is_shaken = len(sizes) >= _SHAKEN_SAMPLES and sum(sizes) > _SHAKEN * len(changes)
-    return 0 if is_shaken or (scope, measure) == ("overall", "accuracy") else _HANDICAP
+    return sum(sizes) / max(1, len(changes)), len(sizes)
 
 
 def _progress(result: Result) -> int:
