@@ -9,6 +9,9 @@ import torch
 from huggingface_hub import snapshot_download
 
 import tiny
+from cipr.policy.rendering import Renderer
+from cipr.policy.tokens import Encoder
+from helpers import sample
 from cipr.core import NOTATIONS, CiprError, Pair
 from cipr.evaluator import Evaluation, evaluate, regrade
 from cipr.pipeline import build
@@ -271,3 +274,11 @@ def test_trained_samples_are_known_by_content_whatever_became_of_their_dataset(t
     (tmp_path / "first/samples.json").unlink()
     run(again, tmp_path / "first", tmp_path / "unknown", mode="choice")
     assert "cannot tell whether the model was trained on these" in capsys.readouterr().err
+
+
+def test_strict_is_in_no_prompt():
+    encoder = Encoder(Renderer(tiny.tokenizer("merging", tiny.real_template("qwen2_5")), "auto", False))
+    plain = sample()
+    strict = plain.replace(tools=tuple(each.replace(strict=True) for each in plain.tools))
+    prompts = [encoder.encode(each, decisions=False)[0].prompt for each in (plain, strict)]
+    assert prompts[0] == prompts[1]
