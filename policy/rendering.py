@@ -303,7 +303,7 @@ class ChatTemplate:
         try:
             text = self._tokenizer.apply_chat_template(
                 chat,
-                tools=write_tools(tool.replace(strict=False) for tool in tools) or None,
+                tools=[*write_tools(tool.replace(strict=False) for tool in tools)] or None,
                 add_generation_prompt=generate,
                 tokenize=False,
                 **thinking_switches(self._thinking),

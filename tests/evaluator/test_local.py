@@ -9,14 +9,13 @@ import torch
 from huggingface_hub import snapshot_download
 
 import tiny
-from cipr.policy.rendering import Renderer
-from cipr.policy.tokens import Encoder
-from helpers import sample
 from cipr.core import NOTATIONS, CiprError, Pair
 from cipr.evaluator import Evaluation, evaluate, regrade
 from cipr.pipeline import build
+from cipr.policy.rendering import Renderer
+from cipr.policy.tokens import Encoder
 from cipr.trainer import Policy, Recipe, action_distribution, consistency_kl, train
-from helpers import DEMO, all_rows, assistant, build_records, call, line, record, user
+from helpers import DEMO, all_rows, assistant, build_records, call, line, record, sample, user
 from scripted import real_server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
