@@ -85,11 +85,11 @@ def _command(name: str, command: click.Command, earlier: dict[str, list[tuple[st
     usage = " ".join([name, *command.collect_usage_pieces(context)[1:]])
     text, own = f"`{usage}`: {' '.join((command.help or '').split())}", rows
     for other, theirs in earlier.items():
-        if sum(row in theirs for row in own) > _FEW_FLAGS:
-            lacking = [f"`{_name(row)}`" for row in theirs if _name(row) not in map(_name, rows)]
+        lacking = [f"`{_name(row)}`" for row in theirs if _name(row) not in map(_name, rows)]
+        if sum(row in theirs for row in own) > max(_FEW_FLAGS, len(lacking)):
             text += (
                 f" It also takes the flags of `{other}`"
-                + f", less {' and '.join(lacking)}" * bool(lacking)
+                + f", less {', '.join(lacking)}" * bool(lacking)
                 + "."
             )
             own = [row for row in own if row not in theirs]
