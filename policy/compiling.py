@@ -19,7 +19,9 @@ def call_compiled(function: Callable[..., Any], *arguments: Any, **options: Any)
     with (
         # Each model, and each choice of frozen weights, is a variant. Attention's scale must stay a constant.
         torch._dynamo.config.patch(recompile_limit=256, specialize_float=True),
-        torch.fx.experimental._config.patch(use_duck_shape=False),  # sizes that are equal by chance
+        # These two would compile again for sizes that were equal by chance, and for other ranges of lengths.
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._inductor.config.patch({"triton.mix_order_reduction": False}),
         torch._functorch.config.patch(aggressive_recomputation=True),
     ):
         return compiled(*arguments, **options)

@@ -128,8 +128,8 @@ class PassChooser:
         is_bf16 = self._bf16 or self._model.dtype == torch.bfloat16
         return is_bf16 and can_fuse(self._model.device, heads, key_heads, size)
 
-    def prefill(self, tree: PrefixTree, wanted: Sequence[int]) -> tuple[Tensor, DynamicCache] | None:
-        """The logits, and the keys and values of every node, if the model caches nothing else."""
+    def prefill(self, tree: PrefixTree, wanted: Sequence[int]) -> tuple[Tensor, Any] | None:
+        """The logits, and a cache with every node's keys and values, if the model caches nothing else."""
         run, cache = self(tree), DynamicCache(config=self._model.config)
         if run not in (packed_pass, fused_pass) or {type(layer) for layer in cache.layers} != {DynamicLayer}:
             return None
