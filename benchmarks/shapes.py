@@ -1,4 +1,4 @@
-"""Models with random weights, and data for them. None of it needs a network."""
+"""Models with no weights or random ones, and data for them. None of it needs a network."""
 
 import json
 from pathlib import Path
@@ -59,8 +59,8 @@ def long_pair(folder: Path, words: int) -> Dataset:
     return build({"sources": [str(source)]}, folder)
 
 
-def save_model(folder: Path, config: PreTrainedConfig, data: Dataset, device: torch.device) -> str:
-    """With random weights, and a tokenizer trained on the data."""
+def save_model(folder: Path, config: PreTrainedConfig, data: Dataset, device: torch.device | None) -> str:
+    """With a tokenizer trained on the data and, if there is a device to draw them on, random weights."""
     sides = (Pair.from_row(row).perturbed for row in data.rows("twins", "train"))
     texts = (
         turn["content"] for side in sides for turn in NOTATIONS["hermes"].render(side.messages, side.tools)
@@ -77,7 +77,9 @@ def save_model(folder: Path, config: PreTrainedConfig, data: Dataset, device: to
     PreTrainedTokenizerFast(
         tokenizer_object=trained._tokenizer, chat_template=_CHATML, **tokens
     ).save_pretrained(folder)
-    torch.manual_seed(0)
-    with device:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    config.save_pretrained(folder)
+    if device:
+        torch.manual_seed(0)
+        with device:
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)

@@ -8,19 +8,19 @@ branches get masks, a block at a time.
 import contextlib
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..core.errors import explain
 from ..support.console import logger
-from .compiling import call_compiled
 from .packing import FLEX_BLOCK, Packing, PrefixTree
 
 TREE_ATTENTION = "cipr_tree"
@@ -47,8 +47,8 @@ def _tree_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From (1, heads, tokens, size) to (1, tokens, heads, size). Without `packing=`, it is SDPA."""
-    if packing and packing.block_mask is not None and not dropout:
-        return _fused(query, key, value, packing.block_mask, scaling), None
+    if packing and packing.is_fused and not dropout:
+        return _fused(query, key, value, packing, scaling), None
 
     def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **options)
@@ -66,12 +66,19 @@ def _tree_attention(
         return torch.cat(outputs, dim=1), None
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None) -> Tensor:
     # Rotary embeddings leave queries and keys in float32. Each other layout would be compiled anew.
     states = [each.to(value.dtype).contiguous() for each in (query, key, value)]
-    with torch.autocast(query.device.type, enabled=False):
-        output: Tensor = call_compiled(flex_attention, *states, block_mask=mask, scale=scale, enable_gqa=True)
+    # Each model, and each choice of frozen weights, is a variant to compile. The scale must stay a constant.
+    settings = torch._dynamo.config.patch(recompile_limit=256, specialize_float=True)
+    with torch.autocast(query.device.type, enabled=False), settings:
+        output = _compiled()(*states, block_mask=packing.block_mask, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).contiguous()
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 @functools.cache
@@ -80,7 +87,8 @@ def can_fuse(device: torch.device, heads: int, key_heads: int, size: int) -> boo
     if device.type != "cuda" or torch._dynamo.config.disable:
         return False
     try:
-        if fusing_error(device, heads, key_heads, size) < 0.03:
+        # The second length makes torch compile it for all lengths.
+        if all(fusing_error(device, heads, key_heads, size, length) < 0.03 for length in (1, 2)):
             return True
         cause = "it disagrees with SDPA"
     except Exception as error:  # compilers fail in many ways
@@ -92,11 +100,11 @@ def can_fuse(device: torch.device, heads: int, key_heads: int, size: int) -> boo
 
 
 @torch.enable_grad()
-def fusing_error(device: torch.device, heads: int, key_heads: int, size: int) -> float:
+def fusing_error(device: torch.device, heads: int, key_heads: int, size: int, length: int) -> float:
     """The largest relative error in the output or a gradient, on random bf16 states."""
     tree, generator = PrefixTree(), torch.Generator().manual_seed(0)
     for branch in range(3):
-        tree.add([0] * (2 * FLEX_BLOCK + 5) + [branch] * 70)
+        tree.add([0] * (2 * length * FLEX_BLOCK + 5) + [branch] * 70)
     tree.start_another()
     tree.add([0] * 9)
     *states, weights = (

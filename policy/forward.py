@@ -103,7 +103,6 @@ class PassChooser:
     def __init__(self, model: PreTrainedModel, bf16: bool = False, exact: Exact | None = None) -> None:
         """`exact` is what `probe` found on another copy, for a model that has no weights yet."""
         self.in_one_call = False  # whether, with gradients, the model must be called exactly once
-        self.is_compiled = False  # whether its layers are, and so take less memory in a fused pass
         self.exact, self._model, self._bf16 = exact or probe(model), model, bf16
         if exact and exact.packing:
             _prepare_packing(model)
@@ -114,7 +113,7 @@ class PassChooser:
 
     def __call__(self, tree: PrefixTree) -> Pass:
         depth = max(tree.depths) + 1
-        if depth == len(tree) and not self.is_compiled:
+        if depth == len(tree):
             return rows_pass  # a single row
         fits = depth <= self._deepest_packed and len(tree) < self._widest_packed
         if fits and self._config._attn_implementation == TREE_ATTENTION:  # its owner may have set another

@@ -140,8 +140,8 @@ class _Runs(NamedTuple):
 class Packing:
     """Depth first, so that a subtree is one range. The deepest child goes first, to make the trunk."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device, fused: bool = False) -> None:
-        self._tree, self._device = tree, device
+    def __init__(self, tree: PrefixTree, device: torch.device, is_fused: bool = False) -> None:
+        self._tree, self._device, self.is_fused = tree, device, is_fused
         heights, sizes, roots = tree.heights(), tree.sizes(), tree.children(ROOT)
         self.lengths, self._trunks = [sizes[root] for root in roots], [heights[root] for root in roots]
         self.nodes: list[int] = []  # in the order of the row
@@ -151,7 +151,6 @@ class Packing:
             pending += sorted(tree.children(node), key=heights.__getitem__)
         self.places: list[int] = torch.tensor(self.nodes).argsort().tolist()  # of each node
         self._sizes = torch.tensor(sizes)[self.nodes]
-        self.block_mask = self._block_mask() if fused else None
 
     @functools.cached_property
     def blocks(self) -> list[list[_Block]]:
@@ -159,7 +158,8 @@ class Packing:
         by_tree = zip(self._trunks, self._sizes.split(self.lengths), strict=True)
         return [_blocks(trunk, sizes, self._device) for trunk, sizes in by_tree]
 
-    def _block_mask(self) -> BlockMask:
+    @functools.cached_property
+    def block_mask(self) -> BlockMask:
         """For FlexAttention. `create_block_mask` would try every pair of tokens."""
         count = len(self.nodes)
         ends = torch.arange(count) + self._sizes  # a key is seen from its own place up to there

@@ -1,10 +1,15 @@
 """The benchmark must keep running. Its times are not checked."""
 
 import os
+import re
 import subprocess
 import sys
 
+import pytest
+from click.testing import CliRunner
+
 import official
+import simulated
 from helpers import ROOT
 
 
@@ -14,6 +19,22 @@ def test_make_gpu_runs_whole_at_a_tiny_size():
     done = subprocess.run(command, cwd=ROOT, env=own, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [done.stdout.count(text) for text in ("its gradient by", "MFU", "TRL's GRPOTrainer")] == [2, 2, 2]
+
+
+def test_a_simulated_gpu_gets_one_attention_call_a_layer_and_no_sync_for_each_item_or_token():
+    done = CliRunner().invoke(simulated.main, ["--tiny", "--tokens=600", "--gpu=80"], catch_exceptions=False)
+    *_, step, sampling = (line.split() for line in done.stdout.strip().splitlines())
+    attention, syncs = map(int, step[-2:])
+    assert attention in (2, 4, 6) and syncs == attention // 2 + 1  # two layers, in up to three passes
+    assert int(sampling[-1]) < simulated.SAMPLED_TOKENS / 4
+
+
+@pytest.mark.slow
+def test_three_billion_weights_fit_at_8000_tokens_with_no_flags():
+    printed = CliRunner().invoke(simulated.main, catch_exceptions=False).stdout
+    found = re.findall(r"(\d+) GiB +(all weights|LoRA) +[\d,]+ +([\d.]+) +about ([\d.]+)", printed)
+    assert [case[:2] for case in found] == [("80", "all weights"), ("24", "LoRA")]
+    assert all(0.7 * float(said) < float(peak) <= float(said) < int(gpu) for gpu, _, peak, said in found)
 
 
 def test_the_redaction_benchmark_runs_on_a_few_values():

@@ -16,7 +16,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.errors import CiprError
 from ..core.pairs import Pair
-from ..policy.compiling import compile_layers
 from ..policy.forward import Exact, idle_pass, probe, row_losses
 from ..policy.logits import Logits
 from ..policy.model import Policy, load_model, model_size
@@ -97,9 +96,6 @@ class Learner:
         self._lora = _choose_weights(model, recipe)
         self._checkpointed = _checkpointed_layers(model, required=recipe.gradient_checkpointing)
         self._recompute(self.memory.recomputed(1))
-        if self.memory.is_compiled:
-            compile_layers(self._checkpointed)
-            self.policy.choose_pass.is_compiled = True
         if distributed.is_fsdp:
             distributed.shard_model(model, self._bf16)
         self.policy.choose_pass.in_one_call = distributed.is_fsdp

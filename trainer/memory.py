@@ -10,7 +10,6 @@ from .recipe import Recipe
 _USABLE = 0.9  # of the free memory. The rest is for fragments, kernels and this estimate's error
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 16384  # in a pass on a GPU
 _CPU_TOKENS, _CPU_SAMPLING_TOKENS = 1024, 65536
-_COMPILED_PARAMETERS = 10**9  # a smaller model is often trained before it would be compiled
 
 
 def free_memory(distributed: Distributed) -> int | None:
@@ -22,7 +21,7 @@ def free_memory(distributed: Distributed) -> int | None:
 
 
 class Memory:
-    """An estimate in bytes, for a recipe with nothing left open. `make gpu` checks it."""
+    """An estimate in bytes, for a recipe with nothing left open. `benchmarks/simulated.py` checks it."""
 
     def __init__(self, recipe: Recipe, size: ModelSize, distributed: Distributed) -> None:
         self._size, self._free = size, free_memory(distributed)
@@ -30,11 +29,6 @@ class Memory:
         self._keepable = 0 if recipe.gradient_checkpointing else self._layers
         number = 2 if recipe.precision == "bf16" else 4  # bytes of a weight or an activation in a pass
         self._layer = (3 if number == 2 else 4) * size.features + size.scanned  # for each token
-        can_compile = self._free is not None and number == 2 and not (size.scanned or distributed.is_fsdp)
-        self.is_compiled = (
-            can_compile and size.parameters >= _COMPILED_PARAMETERS and not torch._dynamo.config.disable
-        )
-        self._kept = self._layer // 2 if self.is_compiled else self._layer  # of that, until the backward pass
         self._fixed = _weights(recipe, size, number, distributed)
         # A chunk's logits, their softmax and the gradients of both, and then the output layer's own gradient.
         self._fixed += (
@@ -57,7 +51,7 @@ class Memory:
 
     def recomputed(self, tokens: int) -> int:
         """How many layers a pass must run again in the backward pass, to fit."""
-        spare = (self._room - self._activations(tokens, 0)) // max(1, tokens * self._kept)
+        spare = (self._room - self._activations(tokens, 0)) // max(1, tokens * self._layer)
         return self._layers - min(max(spare, 0), self._keepable)
 
     def peak(self, tokens: int) -> int:
@@ -85,8 +79,7 @@ class Memory:
 
     def _activations(self, tokens: int, kept: int) -> int:
         """Each layer's input, all of the layers that are kept, and one at work with its gradients."""
-        inputs = 4 * self._size.hidden * (self._layers - kept)
-        return tokens * (inputs + kept * self._kept + 3 * self._layer // 2)
+        return tokens * (4 * self._size.hidden * (self._layers - kept) + (2 * kept + 3) * self._layer // 2)
 
 
 def _weights(recipe: Recipe, size: ModelSize, number: int, distributed: Distributed) -> int:

@@ -4,18 +4,16 @@ import functools
 import json
 import random
 
-import peft
 import pytest
 import torch
 import transformers
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_block_mask
 from transformers import AttentionInterface, AutoModelForCausalLM, Gemma4TextConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tiny
 from cipr.core import NOTATIONS, Pair
-from cipr.policy import attention, compiling, logits, packing
+from cipr.policy import attention, logits, packing
 from cipr.policy.forward import agrees_with_rows, cached_pass, fused_pass, packed_pass, rows_pass
 from cipr.policy.packing import Packing, PrefixTree
 from cipr.policy.scoring import PackedBatch, ScoreRequest
@@ -153,7 +151,7 @@ def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch, archi
 
 def test_the_block_mask_is_the_one_that_torch_makes_from_each_tokens_ancestors():
     tree, _ = forest(trunk=400)
-    row = Packing(tree, torch.device("cpu"), fused=True)
+    row = Packing(tree, torch.device("cpu"))
     sees = torch.eye(len(tree), dtype=torch.bool)
     for node, parent in enumerate(tree.parents):
         sees[node] |= sees[parent] & (parent >= 0)
@@ -167,13 +165,13 @@ def test_the_block_mask_is_the_one_that_torch_makes_from_each_tokens_ancestors()
 
 @pytest.mark.parametrize("leaks", [False, True])
 def test_the_trial_of_flex_attention_passes_an_exact_kernel_and_no_other(monkeypatch, leaks):
-    def kernel(_, query, key, value, block_mask, **options):
+    def kernel(query, key, value, block_mask, **options):
         places = torch.arange(query.shape[2])
         mask = places <= places[:, None] if leaks else block_mask.mask_mod(0, 0, places[:, None], places)
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
-    monkeypatch.setattr(attention, "call_compiled", kernel)
-    assert (attention.fusing_error(torch.device("cpu"), 2, 1, 16) > 0.03) == leaks
+    monkeypatch.setattr(attention, "_compiled", lambda: kernel)
+    assert (attention.fusing_error(torch.device("cpu"), 2, 1, 16, 1) > 0.03) == leaks
 
 
 @pytest.mark.slow
@@ -184,48 +182,6 @@ def test_flex_attention_equals_plain_rows():
     torch.testing.assert_close(
         *(run(model, tree, wanted) for run in (fused_pass, rows_pass)), rtol=0, atol=1e-4
     )
-
-
-def masked_sdpa(query, key, value, block_mask, **options):
-    places = torch.arange(query.shape[2])
-    mask = block_mask.mask_mod(0, 0, places[:, None], places)
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["plain", "recomputed", "lora"])
-def test_compiled_layers_take_one_graph_for_all_lengths_and_equal_plain_rows(monkeypatch, variant):
-    graphs = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=graphs))
-    monkeypatch.setattr(compiling, "_compiled", functools.cache(compiling._compiled.__wrapped__))
-    monkeypatch.setattr(attention, "flex_attention", masked_sdpa)
-    model = tiny.model("qwen2", attn_implementation="cipr_tree")
-    if variant == "lora":
-        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).requires_grad_()
-    if variant == "recomputed":
-        model.train().activation_checkpointing_enable()
-    compiling.compile_layers(model.model.layers)
-    for tree, wanted in (forest(trunk=100), forest(trunk=150)):
-        losses = (run(model, tree, wanted).square().mean() for run in (fused_pass, rows_pass))
-        torch.testing.assert_close(*(tiny.gradient(model, loss) for loss in losses), rtol=0, atol=1e-4)
-    assert graphs.frame_count == 1
-
-
-def test_layers_that_do_not_compile_run_as_they_are(monkeypatch):
-    tried = []
-
-    def refuse(*_, **__):
-        tried.append(1)
-        raise torch._dynamo.exc.TorchDynamoException("no compiler")
-
-    monkeypatch.setattr(compiling, "call_compiled", refuse)
-    monkeypatch.setattr(attention, "call_compiled", lambda _, *given, **named: masked_sdpa(*given, **named))
-    (tree, wanted), model = forest(), tiny.model(attn_implementation="cipr_tree")
-    compiling.compile_layers(model.model.layers)
-    torch.testing.assert_close(
-        *(run(model, tree, wanted) for run in (fused_pass, rows_pass)), rtol=0, atol=1e-4
-    )
-    assert tried == [1]
 
 
 @pytest.mark.gpu

@@ -19,8 +19,6 @@ from click.testing import CliRunner
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 import forked
@@ -35,6 +33,7 @@ from cipr.trainer.learner import Learner
 from cipr.trainer.loader import mapped_ahead
 from cipr.trainer.recipe import load_recipe
 from helpers import DEMO, ROOT, build_records, contents, read_jsonl, record
+from simulated import Allocations
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -438,15 +437,6 @@ def test_pairs_are_memory_mapped(tmp_path):
     pairs = Pairs(dataset, ["twins"], "train")
     assert len(pairs) == 920
     assert pa.total_allocated_bytes() - before < 10_000 < 1_000_000 < dataset.table("twins", "train").nbytes
-
-
-class Allocations(TorchDispatchMode):
-    largest = 0  # elements in one tensor, in the backward pass too
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.largest = max([self.largest, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
-        return result
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
