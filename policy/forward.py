@@ -276,7 +276,7 @@ class _Rows:
         # With gradients every batch would be kept anyway.
         size = max(1, len(paths) if torch.is_grad_enabled() else _BATCH_TOKENS // longest)
         for batch in (paths[start : start + size] for start in range(0, len(paths), size)):
-            copy = None if cache is None else cache.branch(to_device([0] * len(batch), self._model.device))
+            copy = None if cache is None else cache.branch(len(batch), self._model.device)
             nodes, logits = self.run(batch, copy)
             self._nodes += nodes
             self._logits.append(logits)

@@ -1,8 +1,6 @@
 """A tree of token sequences, and its layout in one row."""
 
 import functools
-import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -120,19 +118,10 @@ class _Block(NamedTuple):
     mask: Tensor | None  # None is causal
 
 
-class _Run(NamedTuple):
-    """Paths side by side, padded to a rectangle."""
-
-    after: int  # the run whose state they go on from, or ROOT
-    rows: Tensor  # in that run, of each path's parent
-    width: int
-    mask: Tensor | None  # of roots that are padded on the left
-
-
 class _Runs(NamedTuple):
-    """A row, cut into runs."""
+    """A row, cut into padded rectangles of paths."""
 
-    each: list[_Run]
+    shapes: list[tuple[int, int, int]]  # each one's level, rows and width
     places: Tensor  # in the row, of all their tokens
     sources: Tensor  # among those, of each token of the row
 
@@ -186,53 +175,16 @@ class Packing:
 
     @functools.cached_property
     def runs(self) -> _Runs:
-        """For recurrent layers. A CPU pays for padding, and a GPU for each call."""
-        tree, device = self._tree, self._device
-        runs, places, sources = list[_Run](), list[int](), [0] * len(self.nodes)
-        ends = {ROOT: (ROOT, 0)}  # the run and the row that end at a node
-        for paths in _tree_by_tree(tree) if device.type == "cpu" else _across_trees(tree):
-            after, rows = zip(*(ends[tree.parents[path[0]]] for path in paths), strict=True)
-            width = max(2, *map(len, paths))
-            # Padding spoils a state, unless it comes first and the state is still empty.
-            leads = [width - len(path) if after[0] == ROOT and len(paths) > 1 else 0 for path in paths]
-            mask = torch.arange(width) >= torch.tensor(leads)[:, None]
-            for row, (path, lead) in enumerate(zip(paths, leads, strict=True)):
-                ends[path[-1]] = len(runs), row
-                for source, node in enumerate(path, len(places) + lead):
+        """For recurrent layers."""
+        shapes, places = [], list[int]()
+        sources = [0] * len(self.nodes)
+        for level, paths in self._tree.runs(SHORT_BRANCH):
+            shapes.append((level, len(paths), width := max(2, *map(len, paths))))
+            for path in paths:
+                for source, node in enumerate(path, len(places)):
                     sources[self.places[node]] = source
-                places += [0] * lead + [self.places[node] for node in path] + [0] * (width - lead - len(path))
-            runs.append(
-                _Run(
-                    after[0], to_device(rows, device), width, to_device(mask, device) if any(leads) else None
-                )
-            )
-        return _Runs(runs, to_device(places, device), to_device(sources, device))
-
-
-def _tree_by_tree(tree: PrefixTree) -> Iterator[list[list[int]]]:
-    return (paths for _, paths in tree.runs(SHORT_BRANCH))
-
-
-def _across_trees(tree: PrefixTree) -> Iterator[list[list[int]]]:
-    """Roots of like length run together, and so do the leaves below one run."""
-    below = defaultdict(list)
-    for path in itertools.chain.from_iterable(_tree_by_tree(tree)):
-        below[tree.parents[path[0]]].append(path)
-    pending = _of_like_length(below.pop(ROOT))
-    while pending:
-        yield (run := pending.pop())
-        paths = [path for parent in run for path in below.pop(parent[-1], ())]
-        pending += _of_like_length([path for path in paths if path[-1] not in below])
-        pending += [[path] for path in paths if path[-1] in below]
-
-
-def _of_like_length(paths: list[list[int]]) -> list[list[list[int]]]:
-    groups: list[list[list[int]]] = []
-    for path in sorted(paths, key=len, reverse=True):
-        if not groups or len(groups[-1][0]) > 1.5 * len(path) + SHORT_BRANCH:
-            groups.append([])
-        groups[-1].append(path)
-    return groups
+                places += [self.places[node] for node in path] + [0] * (width - len(path))
+        return _Runs(shapes, to_device(places, self._device), to_device(sources, self._device))
 
 
 def _blocks(trunk: int, subtree_sizes: Tensor, device: torch.device) -> list[_Block]:

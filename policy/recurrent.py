@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from .packing import ROOT, Packing
+from .packing import Packing
 
 
 class BranchingCache(DynamicCache):
-    def branch(self, rows: Any) -> "BranchingCache":
-        """A copy of those rows, to go on from. `deepcopy` would refuse tensors that carry gradients."""
+    def branch(self, rows: int, device: torch.device) -> "BranchingCache":
+        """A copy for `rows` continuations. `deepcopy` would refuse tensors that carry gradients."""
         branch = copy.copy(self)
         branch.layers = [copy.copy(layer) for layer in self.layers]
         for layer in branch.layers:
@@ -23,7 +23,8 @@ class BranchingCache(DynamicCache):
                     setattr(layer, name, copy.copy(value))
                 elif isinstance(value, Tensor) and value.ndim == 0:  # a counter, raised in place
                     setattr(layer, name, value.clone())
-        branch.reorder_cache(rows)
+        first: Any = torch.zeros(rows, dtype=torch.long, device=device)
+        branch.reorder_cache(first)
         return branch
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -53,10 +54,9 @@ def _by_branch(
     if packing is None:
         return forward(*arguments, **options)
     (row,), runs = arguments[0] if arguments else options["hidden_states"], packing.runs
-    caches, outputs = {ROOT: BranchingCache(config=config)}, []
-    parts = row.index_select(0, runs.places).split([len(run.rows) * run.width for run in runs.each])
-    for number, (run, part) in enumerate(zip(runs.each, parts, strict=True)):
-        cache = caches[number] = caches[run.after].branch(run.rows)
-        states = part.unflatten(0, (-1, run.width))
-        outputs.append(forward(hidden_states=states, cache=cache, attention_mask=run.mask).flatten(0, 1))
+    caches, outputs = [BranchingCache(config=config)], []
+    parts = row.index_select(0, runs.places).split([rows * width for _, rows, width in runs.shapes])
+    for (level, rows, width), part in zip(runs.shapes, parts, strict=True):
+        caches[level + 1 :] = [caches[level].branch(rows, row.device)]
+        outputs.append(forward(hidden_states=part.view(rows, width, -1), cache=caches[-1]).flatten(0, 1))
     return torch.cat(outputs).index_select(0, runs.sources)[None]

@@ -132,17 +132,11 @@ def forest(trunk=0):
     return tree, sorted(rng.sample(range(len(tree)), 60))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "as_on_gpus"), [("llama", False), ("qwen3.5", False), ("qwen3.5", True)]
-)
-def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch, architecture, as_on_gpus):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_packing_many_trees_in_small_blocks_equals_plain_rows(monkeypatch, architecture):
     monkeypatch.setattr(packing, "_BLOCK_TOKENS", 5)
     monkeypatch.setattr(packing, "SHORT_BRANCH", 4)
     (tree, wanted), model = forest(), Policy(tiny.model(architecture), tiny.tokenizer()).model
-    if as_on_gpus:
-        runs = list(packing._across_trees(tree))
-        assert len(set(map(len, runs[0]))) > 1 and len(runs) < len(list(tree.runs(4)))
-        monkeypatch.setattr(packing, "_tree_by_tree", lambda _: runs)
     packed, plain = (run(model, tree, wanted) for run in (packed_pass, rows_pass))
     torch.testing.assert_close(packed, plain, rtol=0, atol=1e-4)
     gradients = (tiny.gradient(model, each.square().mean()) for each in (packed, plain))
