@@ -46,7 +46,7 @@ validation: $(patsubst %,$(OUT)/%/summary.json,$(filter validation/%,$(RUNS)))
 
 # Puts the finished runs, as far as a comparison needs them, where docs/generate.py reads them.
 keep:
-	cd $(OUT) && for summary in */*/summary.json; do \
+	cd $(OUT) && for summary in $$(find * -name summary.json); do \
 		run=$${summary%/*}; \
 		mkdir -p "$(CURDIR)/study/results/$$run" && \
 		cp $$run/results.parquet $$run/run.json "$(CURDIR)/study/results/$$run"; \
