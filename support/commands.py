@@ -24,7 +24,6 @@ _METAVARS = {
     "body": "JSON",
     "data": "DIR",
     "dir": "DIR",
-    "url": "URL",
     "endpoint": "URL",
     "env": "VARIABLE",
     "host": "HOST",
@@ -37,6 +36,7 @@ _METAVARS = {
     "timeout": "SECONDS",
     "tools": "FILE",
     "upstream": "URL",
+    "url": "URL",
 }
 _NUMBERS: dict[type, tuple[type, str]] = {inspect.IntType: (int, "N"), inspect.FloatType: (float, "X")}
 
