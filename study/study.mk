@@ -53,6 +53,7 @@ keep:
 		mkdir -p study/results/$$run && cp $(OUT)/$$run/results.parquet $(OUT)/$$run/run.json study/results/$$run; \
 	done
 
+$(OUT)/data/bfcl/build.json: study/steps.py study/paraphrases.json
 $(OUT)/data/%/build.json: study/%.yaml
 	cipr-data fetch $(if $(filter rotbench,$*),rotbench,bfcl)
 	cipr-data build $< --out $(@D)
