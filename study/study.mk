@@ -73,8 +73,9 @@ $(OUT)/validation-abstaining/%/summary.json: $$(call trained,$$*) | $(OUT)/data/
 $(OUT)/test/%/summary.json: $$(call trained,$$*) | $(OUT)/data/bfcl/build.json
 	$(call evaluate,bfcl,--split test --perturbation held-out --rotate 2)
 
+# Its prompts are long, and a larger batch of them may not fit in memory.
 $(OUT)/rotbench/%/summary.json: $$(call trained,$$*) | $(OUT)/data/rotbench/build.json
-	$(call evaluate,rotbench,--perturbation union --limit 40)
+	$(call evaluate,rotbench,--perturbation union --limit 40 --batch-size 16)
 
 $(OUT)/abstaining/%/summary.json: $$(call trained,$$*) | $(OUT)/data/abstaining/build.json
 	$(call evaluate,abstaining,--split test --limit 50)
