@@ -32,7 +32,7 @@ pooled = $1=$(subst $() ,$(comma),$(patsubst %,$(OUT)/test/%,$(filter $1_%,$(TES
 
 .PHONY: all validation keep
 .SECONDARY:
-# A run that diverges or loses its answers still leaves its last state.
+# A run that diverges or loses its answers still writes its target, which must not count as done.
 .DELETE_ON_ERROR:
 .SECONDEXPANSION:
 

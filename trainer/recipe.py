@@ -22,7 +22,7 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 _Weight = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Whole = Annotated[int, Meta(ge=0)]
-_RESCORING_WEIGHT = {"sft": 0.1, "grpo": 0.02}
+RESCORING_WEIGHT = {"sft": 0.1, "grpo": 0.02}
 ABSTAIN_WEIGHT = 0.01
 PLACES = ("data", "out", "model", "divergence", "reward", "sampler", "environment")  # may be paths
 _NEEDED = ("data", "model")
@@ -48,9 +48,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
     method: Annotated[
         Method, about("standard trains one side, multi both. cipr adds the KL; control, the right choice.")
     ] = "cipr"
-    rescoring_weight: Annotated[_Weight | None, about("Of that added term. Default: 0.1; 0.02 for grpo.")] = (
-        None
-    )
+    rescoring_weight: Annotated[
+        _Weight | None, about("Of cipr's KL, or of control's term. Default: 0.1; 0.02 for grpo.")
+    ] = None
     divergence: Annotated[str, about("kl, js or file.py:function.")] = "kl"
     abstain_weight: Annotated[_Weight, about("SFT: of declining when no tool fits.")] = ABSTAIN_WEIGHT
 
@@ -136,7 +136,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     @property
     def rescoring(self) -> float:
         """The rescoring KL's weight."""
-        return _RESCORING_WEIGHT[self.algorithm] if self.rescoring_weight is None else self.rescoring_weight
+        return RESCORING_WEIGHT[self.algorithm] if self.rescoring_weight is None else self.rescoring_weight
 
     def sides(self, pair: Pair) -> tuple[Sample, ...]:
         """Those that are trained on."""

@@ -28,7 +28,7 @@ from ..policy.tokens import Encoder, Turn, trained_turns
 from .abstaining import is_picked, without_its_tools
 from .distributed import Distributed
 from .learner import LossItem, Metrics, Minibatch
-from .recipe import ABSTAIN_WEIGHT, Recipe
+from .recipe import ABSTAIN_WEIGHT, RESCORING_WEIGHT, Recipe
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def cipr_loss(
     policy: Policy,
     batch: Mapping[str, Sequence[EncodedPair]],
     *,
-    rescoring_weight: float = 0.1,
+    rescoring_weight: float = RESCORING_WEIGHT["sft"],
     abstain_weight: float = ABSTAIN_WEIGHT,
     divergence: Divergence = kl,
     model: PreTrainedModel | None = None,
