@@ -180,7 +180,7 @@ def resolve(
     requests = Requests(selection, adapter, settings.mode)
 
     samples = counted(len(requests.rows.samples), "sample")
-    names = f"canonical names {dumps(adapter)}" if adapter else "names as stored"
+    names = "canonical names" if adapter else "names as stored"
     logger.info(f"Evaluating {samples} of the split {selection.split!r}, with {names}.")
     provenance, client = resolve_model(settings, agent, trained, adapter, stored)
     info = RunInfo(
