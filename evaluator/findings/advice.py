@@ -190,6 +190,11 @@ def _unexplained(misses: list[Miss], tool: str, share: str) -> tuple[str, str]:
     failures = Counter(str(each.failure).replace("_", " ") for each in attempts)
     seen = f"{tool} failed {share}: {', '.join(f'{name} ({n:,})' for name, n in failures.most_common())}."
     [((picked, argument), _)] = Counter((each.picked, each.argument) for each in attempts).most_common(1)
+    if 2 * sum(each.failure == "malformed_output" for each in attempts) > len(attempts):
+        return seen, (
+            "Read the replies. If they hold whole calls, the server has not parsed them: turn on its tool "
+            "parser, or pass --notation hermes. If they end early, raise --max-new-tokens."
+        )
     if picked is None:
         return seen, f"See whether the description of {tool} covers such requests, in the words they use."
     if argument is not None and len({(each.argument, each.failure) for each in attempts}) == 1:

@@ -174,6 +174,15 @@ def test_references_that_no_answer_could_pass_are_set_apart(tmp_path):
     assert "No valid answer could pass 4 references" in str(summary)
 
 
+@pytest.mark.parametrize(
+    ("reply", "remedy"),
+    [('<tool_call>{"name": "a", "arguments": {}}</tool_call>', "tool parser"), ("No.", "the description")],
+)
+def test_calls_that_stay_text_are_not_blamed_on_descriptions(tmp_path, reply, remedy):
+    findings = run(tmp_path, logs(catalog(), each=2), lambda _: Message("assistant", reply)).findings
+    assert {remedy in each.advice for each in findings} == {True}
+
+
 def test_a_tool_that_is_called_for_small_talk(tmp_path):
     talk = [record(messages=[user(f'Thanks, "{n}"'), assistant(content="Welcome.")]) for n in range(3)]
     (finding,) = run(tmp_path, talk).findings
