@@ -51,7 +51,7 @@ _ARMS = {
     "control": "both sides, stressing the right tool",
     "cipr": "both sides, with the KL",
 }
-_CHARTED = ("untrained", "multi", "control", "cipr")
+_CHARTED = ("untrained", "adapter", "multi", "control", "cipr")
 _PART = re.compile(r"(<!-- generated: (\w+) ?([^\n]*) -->\n).*?(<!-- end -->)", re.DOTALL)
 _DEFAULT = re.compile(r"\s*(?:\[default: (.*)\]|Default: (.*)\.|Required\.)$")
 _WORDS = {"string": "text", "object": "map", "null": ""}
